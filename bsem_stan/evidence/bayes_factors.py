@@ -9,7 +9,7 @@ import pandas as pd
 
 from bsem_stan.errors import ModelError, listed
 from bsem_stan.evidence.marginal import marginal_likelihood
-from bsem_stan.evidence.result import Evidence, with_problems
+from bsem_stan.evidence.result import Checked, Evidence
 from bsem_stan.evidence.same_data import require_same_data
 from bsem_stan.evidence.sources import require_convergence
 from bsem_stan.inference.fit import Fit
@@ -18,32 +18,25 @@ _JEFFREYS = ((3, "anecdotal"), (10, "substantial"), (30, "strong"))
 _SIDES = ("the first model", "the second model")
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class BayesFactor:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class BayesFactor(Checked):
     """How much more probable the data are under the first of two models.
 
     Attributes:
         log_bf: The natural log of the Bayes factor.
         se: The Monte Carlo standard error of `log_bf`, which is the relative error of `bf`.
-        problems: Why it cannot be trusted, with remedies.
         notes: What else a reader should know.
     """
 
     log_bf: float
     se: float
     sides: tuple[str, str] = _SIDES
-    problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
     def bf(self) -> float:
         """The Bayes factor; infinite where a float cannot hold it."""
         return math.exp(self.log_bf) if self.log_bf < 709 else math.inf
-
-    @property
-    def reliable(self) -> bool:
-        """Whether every check passed; if not, `problems` says what to do."""
-        return not self.problems
 
     @property
     def strength(self) -> str:
@@ -67,7 +60,7 @@ class BayesFactor:
         figure = f"{self.bf:.4g}" if abs(power) < 4 else f"{leading:.2f}e{power:+d}"
         error = f", standard error {self.se:.2g}" if self.se > 0 else ""
         line = f"Bayes factor {figure} (log {self.log_bf:.3f}{error}): {self.interpretation}"
-        return with_problems("\n".join([line, *self.notes]), self.problems)
+        return self._with_problems("\n".join([line, *self.notes]))
 
 
 def bayes_factor(

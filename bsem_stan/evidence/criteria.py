@@ -1,7 +1,7 @@
 """Information criteria: leave-one-out cross-validation, WAIC and DIC."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from bsem_stan._types import Array
 from bsem_stan.evidence.pareto import smoothed_tail, tail_length
-from bsem_stan.evidence.result import with_problems
+from bsem_stan.evidence.result import Checked
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
 from bsem_stan.inference.model import one_blas_thread
@@ -17,13 +17,15 @@ from bsem_stan.inference.problem import Problem
 
 _BLOCK = 1_000_000  # log-likelihoods in memory at a time
 _MOST_CELLS = 200_000_000  # beyond this many, draws are thinned, though never under 1,000
+_IN_CACHE = 32_000  # and how many are worked on at a time
+_WIDEST = 700.0  # a range of logs whose exponentials a float can hold
 _WAIC_LIMIT = 0.4
 
 Scores = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Criterion:
+class Criterion(Checked):
     """An estimate of the expected log predictive density (elpd) of new data.
 
     Attributes:
@@ -43,7 +45,6 @@ class Criterion:
     n_samples: int
     pareto_k: Array | None = None
     good_k: float = 0.7
-    problems: tuple[str, ...] = ()
 
     @property
     def elpd(self) -> float:
@@ -68,27 +69,21 @@ class Criterion:
     looic = waic = ic
     elpd_loo = elpd_waic = elpd
 
-    @property
-    def reliable(self) -> bool:
-        """Whether every check passed; if not, `problems` says what to do."""
-        return not self.problems
-
     def __float__(self) -> float:
         return self.elpd
 
     def __repr__(self) -> str:
         name = {"loo": "LOOIC", "waic": "WAIC"}[self.kind]
         tails = "" if self.pareto_k is None else f"; largest Pareto k {self.largest_k:.2f}"
-        return with_problems(
+        return self._with_problems(
             f"elpd_{self.kind} {self.elpd:.1f} (standard error {self.se:.1f}), "
             f"p_{self.kind} {self.p:.1f}, {name} {self.ic:.1f}\n"
-            f"{self.counts.sum():.0f} units ({self.unit}), {self.n_samples} draws{tails}",
-            self.problems,
+            f"{self.counts.sum():.0f} units ({self.unit}), {self.n_samples} draws{tails}"
         )
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
-class DIC:
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DIC(Checked):
     """The deviance information criterion; lower is better.
 
     Attributes:
@@ -97,24 +92,18 @@ class DIC:
 
     mean_deviance: float
     pd: float
-    problems: tuple[str, ...] = ()
 
     @property
     def dic(self) -> float:
         """The mean deviance plus `pd`."""
         return self.mean_deviance + self.pd
 
-    @property
-    def reliable(self) -> bool:
-        """Whether every check passed; if not, `problems` says what to do."""
-        return not self.problems
-
     def __float__(self) -> float:
         return self.dic
 
     def __repr__(self) -> str:
         figures = f"DIC {self.dic:.1f} (mean deviance {self.mean_deviance:.1f}, pD {self.pd:.1f})"
-        return with_problems(figures, self.problems)
+        return self._with_problems(figures)
 
 
 def error_of_sum(values: Array, counts: Array) -> float:
@@ -189,24 +178,46 @@ def dic(fit: Fit[Any]) -> DIC:
 
 
 def psis_scores(log_likelihood: Array, length: int) -> Scores:
-    """Return each row's elpd, effective parameters and Pareto k, for a tail of `length`."""
-    draws = log_likelihood.shape[1]
-    lowest = log_likelihood.min(axis=1)
-    log_weights = np.partition(lowest[:, None] - log_likelihood, -length - 1, axis=1)
-    log_largest = np.sort(log_weights[:, -length - 1 :], axis=1)
-    smoothed, shape = smoothed_tail(np.exp(log_largest))
-    total = np.exp(log_weights[:, :-length]).sum(axis=1) + smoothed.sum(axis=1)
+    """Return each column's elpd, effective parameters and Pareto k, for a tail of `length`."""
+    draws = len(log_likelihood)
+    parts = (_importance_weights(rows, length) for rows in _by_unit(log_likelihood))
+    lowest, log_mean, body, largest = (np.hstack(part) for part in zip(*parts, strict=True))
+    largest = np.ascontiguousarray(largest)
+    smoothed, shape = smoothed_tail(largest)
     # A weight times its likelihood is the same for every draw that was not smoothed.
-    with np.errstate(divide="ignore"):
-        change = np.where(smoothed > 0, np.log(smoothed) - log_largest[:, 1:], 0.0)
-    products = np.logaddexp(math.log(draws - length), _log_mean(change) + math.log(length))
-    elpd = lowest + products - np.log(total)
-    return elpd, _log_mean(log_likelihood) - elpd, shape
+    products = draws - length + (smoothed / largest[1:]).sum(axis=0)
+    elpd = lowest + np.log(products / (body + smoothed.sum(axis=0)))
+    return elpd, log_mean - elpd, shape
+
+
+def _importance_weights(rows: Array, length: int) -> tuple[Array, Array, Array, Array]:
+    """Return what PSIS needs of each row of log-likelihoods, whose largest weight is set to 1.
+
+    That is its lowest value, its log mean likelihood, the sum of the weights below the tail, and
+    a column of the `length + 1` largest weights.
+    """
+    lowest = rows.min(axis=1)
+    weights = lowest[:, None] - rows
+    wide = weights.min(axis=1) < -_WIDEST
+    weights[wide] = np.maximum(weights[wide], -_WIDEST)
+    np.exp(weights, out=weights).partition(-length - 1, axis=1)
+    log_mean = lowest + np.log((1 / weights.shape[1] / weights).sum(axis=1))
+    log_mean[wide] = _log_mean(rows[wide])
+    largest = np.sort(weights[:, -length - 1 :], axis=1)
+    return lowest, log_mean, weights[:, :-length].sum(axis=1), largest.T
 
 
 def _waic_scores(log_likelihood: Array) -> tuple[Array, Array]:
-    penalty = log_likelihood.var(axis=1, ddof=1)
-    return _log_mean(log_likelihood) - penalty, penalty
+    parts = [(_log_mean(rows), rows.var(axis=1, ddof=1)) for rows in _by_unit(log_likelihood)]
+    log_mean, penalty = np.hstack(parts)
+    return log_mean - penalty, penalty
+
+
+def _by_unit(log_likelihood: Array) -> Iterator[Array]:
+    """Yield a few columns at a time as rows: every pass over them then stays in the cache."""
+    width = max(1, _IN_CACHE // len(log_likelihood))
+    for start in range(0, log_likelihood.shape[1], width):
+        yield np.ascontiguousarray(log_likelihood[:, start : start + width].T)
 
 
 def _log_mean(logs: Array) -> Array:
@@ -225,13 +236,11 @@ def _thinned(draws: Draws, rows: int) -> Draws:
 
 
 def _by_block(problem: Problem, draws: Draws, score: Callable[[Array], Any]) -> Array:
-    """Return `score` of the log-likelihood by unit and draw, taken a block of units at a time."""
+    """Return `score` of the log-likelihood by draw and unit, taken a block of units at a time."""
     width = max(1, _BLOCK // len(draws))
     blocks = (slice(start, start + width) for start in range(0, len(problem.units()[1]), width))
     with one_blas_thread():
-        return np.hstack(
-            [score(np.ascontiguousarray(problem.log_likelihood(draws, b).T)) for b in blocks]
-        )
+        return np.hstack([score(problem.log_likelihood(draws, block)) for block in blocks])
 
 
 def _unconverged(fit: Fit[Any]) -> tuple[str, ...]:

@@ -85,7 +85,7 @@ def test_memory_does_not_grow_with_draws_times_rows(toy_fit):
 
 def test_a_constant_or_extreme_log_likelihood_stays_finite():
     rows = np.vstack([np.full(1000, -3.0), -np.exp(np.linspace(0, 12, 1000))])
-    elpd, penalty, shape = criteria.psis_scores(rows, tail_length(1000))
+    elpd, penalty, shape = criteria.psis_scores(rows.T, tail_length(1000))
     assert (elpd[0], penalty[0], shape[0]) == pytest.approx((-3, 0, 0))
     assert np.isfinite(elpd[1])
     assert shape[1] > 1

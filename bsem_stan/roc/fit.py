@@ -203,7 +203,7 @@ class BROCFit(Fit[BROCProblem]):
             present = [name for name in self.model.outcomes if name in table]
             table = select(table, [*(present or self.model.outcomes), *self.model.conditions])
             people, pattern, index = *study.read_distinct(table), table.index
-        classes = self.classes.thinned(_DRAWS_FOR_ROWS)
+        classes = self.classes.for_rows(len(people.count), _DRAWS_FOR_ROWS)
         tables = []
         for part in in_blocks(people, classes):
             non_case, case = log_joint(study, classes, part, study.stepped)
@@ -251,6 +251,11 @@ class BROCFit(Fit[BROCProblem]):
                 "No AUC or cut-off is given, and the parameters describe an arbitrary split."
                 if self._withholds
                 else "The estimates below rest on the assumed shape and the priors, not the data."
+            )
+        elif not study.anchored:
+            notes.append(
+                "The classes are whatever these results have in common. Only verified diagnoses "
+                "(reference=) can show that they are the condition that you mean."
             )
         yield Section("Identification", notes=tuple(notes))
         if verdict.identified or not self._withholds:

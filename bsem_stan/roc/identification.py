@@ -2,19 +2,23 @@
 
 Two classes can be established in three ways: by known diagnoses, by agreement between results
 that are independent within a class, or by a distribution that no single skewed class could give.
+Results also agree when they follow a continuum of severity. Two classes fitted to one overstate
+every AUC, so agreement counts only if that rival does not explain it better.
 """
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit
 
 from bsem_stan._types import Array
 from bsem_stan.errors import listed
 from bsem_stan.roc.checks import rank_correlation
+from bsem_stan.roc.concordance import share_below
 from bsem_stan.roc.likelihood import Classes, binormal, in_blocks, log_joint
 from bsem_stan.roc.parameters import Parameters
-from bsem_stan.roc.rival import one_class_score
+from bsem_stan.roc.rival import basis, normal_scores, one_class_score, ordered_logistic
 from bsem_stan.roc.study import People, Study
 
 # Margins are in log-likelihood units, after a penalty of one for each parameter. A lone marker
@@ -22,23 +26,26 @@ from bsem_stan.roc.study import People, Study
 _LONE_MARGIN, _MARGIN = 1.0, 5.0
 # In a large sample any model of a marker is measurably wrong, so the margin grows with it.
 _MARGIN_PER_PERSON = 0.003
-# True classes can trail the rival by chance, and by a part of the agreement if their shape is off.
+# Binary results hardly tell classes from a continuum, so with fewer than two markers true classes
+# can trail the rival: by chance, and by a part of the agreement if their shape is off.
 _SHORTFALL, _SHARE_UNEXPLAINED = 3.0, 0.05
 # Shape alone shows classes only if an AUC is surely above this; else it shows heavy tails.
 _LEAST_AUC = 0.8
-_FEWEST_LEVELS = 10  # on a shorter scale, a second hump can be a matter of wording
 _FEWEST_MEMBERS = 7
 # The default prior's 95% interval for an AUC is 0.48 wide.
 _WIDEST_INTERVAL = 0.35
 _INFORMATIVE_WIDTH = 0.7  # of a proportion's central 95% prior interval
-_LEANING = 0.75  # an AUC's posterior SD, over the standard error that verified people give
+_USELESS_AUC = 0.525  # a result whose interval reaches below this is no source of evidence
+# An AUC leans on the unverified people if they narrow it to this share of the standard error that
+# the verified ones give, or move it by as much.
+_LEANING = 0.75
 _DRAWS = 1000
 
 _REMEDIES = (
     "a verified diagnosis for some dozens of cases and of non-cases (reference=); "
-    "three markers or tests whose errors are unrelated; populations or covariates "
-    "that move the prevalence (population=, prevalence=); a binary test whose accuracy is known "
-    "(tests=, with Beta priors)"
+    "more people, with three markers or tests whose errors are unrelated (or dependence= for "
+    "those that are related); populations or covariates that move the prevalence (population=, "
+    "prevalence=); a binary test whose accuracy is known (tests=, with Beta priors)"
 )
 
 
@@ -73,7 +80,7 @@ class Identification:
 
 def identify(study: Study, parameters: Parameters, classes: Classes) -> Identification:
     """Judge whether a posterior describes two real classes."""
-    classes = classes.thinned(_DRAWS)
+    classes = classes.for_rows(len(study.count), _DRAWS)
     average = study.average_covariates
     aucs = [binormal(study, classes, m, average).auc() for m in range(len(study.markers))]
     needed = int((parameters.table["prior"] != "").sum())
@@ -86,12 +93,13 @@ def identify(study: Study, parameters: Parameters, classes: Classes) -> Identifi
     if informed and not study.markers:
         return Identification(True, f"with the help of the priors on {listed(informed)}", {})
 
-    intervals = np.reshape([np.quantile(auc, [0.025, 0.975]) for auc in aucs], (-1, 2))
+    aucs += list((1 + np.diff(classes.positive_rate, axis=1)[:, 0].T) / 2)  # the tests'
+    intervals = np.quantile(aucs, [0.025, 0.975], axis=1).T
     score, case_chance = _two_class_score(study, classes, needed)
     identified, reason, gain = _against_one_class(
-        study, score, intervals, _spread_out(study, case_chance), len(informed)
+        study, score, intervals[:, 0], _spread_out(study, case_chance), len(informed)
     )
-    doubts = _doubts(study, intervals, case_chance) if identified else {}
+    doubts = _doubts(study, intervals[: len(study.markers)], case_chance) if identified else {}
     if doubts and len(doubts) == len(study.model.markers + study.model.tests):
         return Identification(False, next(iter(doubts.values())), {}, gain)
     return Identification(identified, reason, doubts, gain)
@@ -101,20 +109,49 @@ def _by_diagnosis(study: Study, classes: Classes, aucs: list[Array], size: int) 
     """Trust an AUC if the verified people carry it, or else if the model fits the others."""
     non_cases, cases = study.verified
     reason = f"the diagnosis is known for {cases:.0f} cases and {non_cases:.0f} non-cases"
-    leaning = [
-        marker.name
-        for marker, auc in zip(study.markers, aucs, strict=True)
-        if auc.std() < _LEANING * _standard_error(auc.mean(), cases, non_cases)
-    ]
-    if not leaning or cases + non_cases == study.count.sum():
+    if not study.markers or cases + non_cases == study.count.sum():
+        return Identification(True, reason, {})
+    leaning, verified_aucs = [], _verified_aucs(study, classes)
+    for marker, auc, verified in zip(study.markers, aucs, verified_aucs, strict=True):
+        slack = _LEANING * _standard_error(auc.mean(), cases, non_cases)
+        if auc.std() < slack or abs(auc.mean() - verified) > slack:
+            leaning.append(marker.name)
+    if not leaning:
         return Identification(True, reason, {})
     gain = _two_class_score(study, classes, size)[0] - _rival_score(study)
     doubt = (
         "its AUC leans on the unverified people, whose results the model fits poorly "
-        f"({_figure(gain)}); verify more of them"
+        f"({_figure(gain)}); verify more of them or, if the verified were chosen at random, "
+        "analyse them alone with bs.roc"
     )
     misfit = gain < -_margin(study)
     return Identification(True, reason, dict.fromkeys(leaning, doubt) if misfit else {}, gain)
+
+
+def _verified_aucs(study: Study, classes: Classes) -> list[float]:
+    """Return the markers' AUCs with no assumption about the shape of the classes.
+
+    Who was verified may depend on the results, so the others count too, with the chance of being
+    a case that a logistic regression on the verified people gives them.
+    """
+    people, count = study.people, study.count
+    results = normal_scores(np.c_[people.scores, people.results], count)
+    predictors = basis(np.c_[results, _risks(study), people.covariates], count)[:, 1:]
+    known = ~np.isnan(people.diagnosis)
+    _, (threshold, *slopes) = ordered_logistic(
+        people.diagnosis[known], count[known], predictors[known]
+    )
+    cases = count * np.where(known, people.diagnosis, expit(predictors @ slopes - threshold))
+    aucs = []
+    for m, (marker, values) in enumerate(zip(study.markers, people.scores.T, strict=True)):
+        seen = ~np.isnan(values)
+        # The model's AUC is that among people with the same covariates.
+        skew = np.median(classes.skew[:, m]) if classes.skew.size else None
+        values = marker.straighten(values, skew) - people.covariates @ classes.slope[:, m].mean(0)
+        scores = marker.direction * values[seen]
+        beaten = share_below(scores, scores, (count - cases)[seen])
+        aucs.append(cases[seen] @ beaten / cases[seen].sum())
+    return aucs
 
 
 def _standard_error(auc: float, cases: float, non_cases: float) -> float:
@@ -126,12 +163,17 @@ def _standard_error(auc: float, cases: float, non_cases: float) -> float:
 def _rival_score(study: Study, *, independent: bool = False, stratified: bool = True) -> float:
     """Return one class's score, if need be without new correlations or prevalence's covariates."""
     people, links = study.people, study.model.clusters
-    grouping = people.population[:, None] == np.arange(1, len(study.populations))
-    risks = np.c_[grouping, people.risk_factors, people.offset]
-    covariates = np.c_[risks, people.covariates] if stratified else people.covariates
+    covariates = np.c_[_risks(study), people.covariates] if stratified else people.covariates
     return one_class_score(
         study.markers, study.outcomes(people), study.count, covariates, links * independent
     )
+
+
+def _risks(study: Study) -> Array:
+    """Return the columns that move the prevalence."""
+    people = study.people
+    grouping = people.population[:, None] == np.arange(1, len(study.populations))
+    return np.c_[grouping, people.risk_factors, people.offset]
 
 
 def _margin(study: Study) -> float:
@@ -144,38 +186,53 @@ def _figure(gain: float) -> str:
 
 
 def _against_one_class(
-    study: Study, score: float, intervals: Array, graded: list[bool], informed: int
+    study: Study, score: float, least_aucs: Array, graded: list[bool], informed: int
 ) -> tuple[bool, str, float]:
-    """Return the verdict, its reason, and the gain over one class with correlated results."""
+    """Return the verdict, its reason, and the gain over one class with correlated results.
+
+    `least_aucs` has the lower end of the AUC's interval for each marker and then each test.
+    """
     model, correlated = study.model, _rival_score(study)
     gain, margin = score - correlated, _margin(study)
-    figure = _figure(gain)
-    if gain > margin and intervals[graded, 0].max(initial=0) > _LEAST_AUC:
+    figure, markers = _figure(gain), len(study.markers)
+    if gain > margin and least_aucs[:markers][graded].max(initial=0) > _LEAST_AUC:
         return True, f"they fit better than one skewed class ({figure})", gain
 
-    sources = len(np.unique(model.clusters))
-    if sources < 2:
+    if len(np.unique(model.clusters)) < 2:
+        reason = f"one skewed class fits about as well, or better ({figure})"
         if not any(graded):
-            return (
-                False,
-                "the only evidence is shape, and a class has too few distinct values",
-                gain,
-            )
-        if gain > margin:
-            return False, "they overlap too much for their shape alone to part them", gain
-        return False, f"one skewed class fits about as well, or better ({figure})", gain
+            reason = "the only evidence is shape, and a class has too few distinct values"
+        elif gain > margin:
+            reason = "they overlap too much for their shape alone to part them"
+        return False, reason, gain
     agreement = correlated - _rival_score(study, independent=True)
     if min(agreement, gain + agreement) < margin:
         return False, "the results agree too little to point to a common cause", gain
-    # Agreement between three sources fixes two classes whatever their shape.
-    sources += informed + bool(study.verified.min())
+
+    useful = model.clusters[: len(least_aucs)][least_aucs > _USELESS_AUC]
+    sources = len(np.unique(useful)) + informed + bool(study.verified.min())
     if sources == 2 and model.conditions:
         sources += correlated - _rival_score(study, stratified=False) > _LONE_MARGIN
-    if sources == 2 and not study.markers:
-        return False, "the prevalence varies too little to stand in for a third test", gain
-    if gain < (-_SHORTFALL - _SHARE_UNEXPLAINED * agreement if sources >= 3 else 0):
-        return False, f"one class with correlated results fits better ({figure})", gain
-    return True, "the results agree, and are assumed to have unrelated errors", gain
+    if sources < 3 and not markers:
+        reason = "fewer than three independent tests are seen to tell the classes apart"
+        if model.conditions:
+            reason += ", and the prevalence varies too little to stand in for one"
+        return False, reason, gain
+    # Agreement between three sources fixes two classes whatever their shape, if there are classes.
+    coarse = sources >= 3 and len(np.unique(model.clusters[:markers])) < 2
+    if gain < (-_SHORTFALL - _SHARE_UNEXPLAINED * agreement if coarse else 0):
+        reason = (
+            f"one class with correlated results fits better ({figure}), so they follow a "
+            "continuum of severity, or are related within a class"
+        )
+        return False, reason, gain
+    reason = "the results agree, and are assumed to have unrelated errors"
+    if gain < margin:
+        reason += (
+            f". These data cannot rule out a continuum of severity ({figure}), under which "
+            "the estimates would be too high"
+        )
+    return True, reason, gain
 
 
 def _two_class_score(study: Study, classes: Classes, size: int) -> tuple[float, Array]:
@@ -204,9 +261,7 @@ def _spread_out(study: Study, case_chance: Array) -> list[bool]:
         level = np.searchsorted(marker.levels, values[seen])
         sizes = np.array([np.bincount(level, weights[seen]) for weights in members])
         beyond_mode = sizes.sum(axis=1) - sizes.max(axis=1)
-        verdicts.append(
-            len(marker.levels) >= _FEWEST_LEVELS and beyond_mode.min() >= _FEWEST_MEMBERS
-        )
+        verdicts.append(not marker.short and beyond_mode.min() >= _FEWEST_MEMBERS)
     return verdicts
 
 

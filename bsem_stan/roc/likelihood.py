@@ -11,7 +11,8 @@ from bsem_stan.roc.curves import Binormal, Stepped
 from bsem_stan.roc.marker import log_normal_mass
 from bsem_stan.roc.study import People, Study
 
-_BLOCK = 500_000
+_BLOCK = 100_000
+_MOST_CELLS, _FEWEST_DRAWS = 20_000_000, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,10 @@ class Classes:
     def thinned(self, most: int) -> "Classes":
         """Return at most so many draws, evenly spaced."""
         return self.take(slice(None, None, -(-len(self) // most)))
+
+    def for_rows(self, rows: int, most: int) -> "Classes":
+        """Return at most so many draws, and fewer where each is to be applied to many rows."""
+        return self.thinned(min(most, max(_FEWEST_DRAWS, _MOST_CELLS // rows)))
 
 
 def prior_log_odds(study: Study, classes: Classes, people: People) -> Array:

@@ -13,6 +13,7 @@ OPEN_END = 1e3
 # A class could collapse onto a value that this many rows share, or this many at either end.
 _TIED_SHARE, _PILED_SHARE = 0.04, 0.01
 _TIES = (5, 30)
+_FEWEST_LEVELS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +52,11 @@ class Marker:
         slopes = np.array([np.average(marker.log_slope(levels, s), weights=rows) for s in skews])
         best = np.argmax(slopes - np.log(spreads))
         return replace(marker, scale=spreads[best], skew=skews[best] * spreads[best] / sd)
+
+    @property
+    def short(self) -> bool:
+        """Whether the scale has so few values that a second hump can be a matter of wording."""
+        return len(self.levels) < _FEWEST_LEVELS
 
     @property
     def limits(self) -> tuple[float, float]:

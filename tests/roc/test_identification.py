@@ -2,10 +2,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from roc.roc_cases import quick
+from scipy import stats
 from scipy.special import ndtr
 from support import dataset, reference
 
 import bsem_stan as bs
+from bsem_stan.roc.rival import one_class_score, ordered_logistic
 
 pytestmark = pytest.mark.filterwarnings("ignore::bsem_stan.ConvergenceWarning")
 REAL = [
@@ -93,6 +95,40 @@ def test_markers_of_one_class_are_not(shared, reason):
     assert reason in verdict.reason
 
 
+@pytest.mark.parametrize("markers", [["s100b", "ndka", "wfns"], ["s100b", "wfns"]])
+def test_a_real_panel_that_follows_severity_gets_no_estimate(markers):
+    fit = quick(bs.BROC(markers), dataset("asah"))
+    assert fit.auc()["median"].isna().all()
+    assert "continuum of severity" in fit.identification().reason
+
+
+def test_a_useless_test_is_no_third_source():
+    rng = np.random.default_rng(0)
+    ill = rng.random((600, 1)) < 0.3
+    results = rng.random((600, 3)) < np.where(ill, [0.9, 0.85, 0.4], [0.05, 0.1, 0.4])
+    fit = quick(bs.BROC(tests=list("abc")), pd.DataFrame(results, columns=list("abc")))
+    assert "fewer than three" in fit.identification().reason
+
+
+def test_the_rival_is_the_multivariate_normal_for_normal_results():
+    size, covariance = 500, 0.4 * np.eye(3) + 0.6
+    values = np.random.default_rng(0).multivariate_normal(np.zeros(3), covariance, size)
+    study = bs.BROC(list("abc")).bind(pd.DataFrame(values, columns=list("abc"))).study
+    score = one_class_score(study.markers, values, np.ones(size), values[:, :0], np.zeros(3))
+    normal = stats.multivariate_normal(values.mean(0), np.cov(values.T)).logpdf(values).sum()
+    # Nine more parameters of shape add half a chi-square; the rival has 18 in all.
+    assert -2 < score + 18 - normal < stats.chi2(9).isf(1e-3) / 2
+
+
+def test_the_ordered_logistic_matches_polr():
+    data = dataset("asah")
+    score, estimates = ordered_logistic(
+        data["wfns"].to_numpy(), np.ones(len(data)), data[["s100b"]].to_numpy()
+    )
+    # MASS::polr(factor(wfns) ~ s100b)
+    assert (score + 5, estimates[-1]) == pytest.approx((-132.2313, 7.9846), abs=1e-3)
+
+
 def test_a_marker_in_the_wrong_direction_gets_no_estimate():
     fit = quick(bs.BROC(list("abc")), three_markers(200, np.array([4, 3, -2])))
     assert fit.auc()["identified"].tolist() == [True, True, False]
@@ -133,6 +169,14 @@ def test_a_few_diagnoses_do_not_vouch_for_a_shape_that_fits_poorly():
     )
     assert not few["identified"]
     assert half["lower"] < 0.794 < half["upper"]
+
+
+def test_unverified_people_may_not_move_an_auc_by_a_shape_that_fits_poorly():
+    data = dataset("pima")
+    chosen = np.random.default_rng([0, 100]).permutation(532) < 100
+    fit = quick(bs.BROC("glu", reference="v"), data.assign(v=data["true_class"].where(chosen)))
+    assert fit.assuming_two_classes().auc()["median"].item() > 0.85  # it is 0.79
+    assert not fit.auc()["identified"].item()
 
 
 def test_noise_with_a_known_diagnosis_averages_one_half():

@@ -1,6 +1,6 @@
 """Two-level SEM: speed, calibration and the PPP's error rates.
 
-    python benchmarks/sem_two_level.py speed | calibration | ppp
+    python benchmarks/sem_two_level.py speed | ppp | calibration [REPLICATIONS] [CASE ...]
 
 `speed` compares the `Demo.twolevel` model with PLAIN below: the same posterior, written cluster
 by cluster with the random intercepts integrated out, and run by CmdStan with its defaults.
@@ -82,26 +82,35 @@ def speed() -> None:
     print(f"Cluster by cluster, CmdStan: {plain:.1f}. Ratio: {ours / plain:.0f}")
 
 
-def calibration(replications: int = 200) -> None:
-    """Calibrate a model with unequal clusters, gaps, a covariate and an item of the cluster."""
+def report_calibration(
+    name: str, model: bs.SEM, design: pd.DataFrame, replications: int, draws: int
+) -> None:
+    """Run simulation-based calibration with one short chain a data set, and print the result."""
+    options = {"workers": 1, "chains": 1, "draws": draws, "progress": False}
+    result, spent = timed(lambda: bs.calibrate(model, design, replications=replications, **options))
+    print(
+        f"{name}: {'passed' if result.passed else 'FAILED'}, p = {result.p_value:.2f} "
+        f"(smallest unadjusted {result.table['p'].min():.3f} of {len(result.table)}), "
+        f"{len(result.ranks)} sets, {spent:.0f} s",
+        flush=True,
+    )
+
+
+def calibration(replications: int = 200, *names: str) -> None:
+    """Calibrate on 25 unequal clusters: complete, and with gaps and an item of the cluster."""
     rng = np.random.default_rng(0)
     school = np.repeat(range(25), rng.integers(1, 9, 25))
     design = pd.DataFrame({"school": school, "x": rng.normal(2, 1, len(school))})
-    spread = bs.Gamma(8, 10)
-    model = bs.SEM(
-        "level: 1\nf =~ y1 + y2 + y3\nf ~ x\nlevel: 2\nf =~ y1 + y2 + y3 + z",
-        cluster="school",
-        priors={
-            "loading": bs.Normal(1, sd=0.3),
-            "regression": bs.Normal(0, sd=0.5),
-            "residual_sd": spread,
-            "factor_sd": spread,
-        },
-    )
-    data = model.scaffold(design, rng)
-    data["y2"] = data["y2"].mask(rng.random(len(data)) < 0.1)
-    data["z"] = data["z"].mask(school < 3)
-    print(bs.calibrate(model, data, replications=replications, workers=1, chains=2, draws=250))
+    priors = {"loading": bs.Normal(1, sd=0.3), "regression": bs.Normal(0, sd=0.5)}
+    priors |= dict.fromkeys(["residual_sd", "factor_sd"], bs.Gamma(8, 10))
+    syntax = "level: 1\nf =~ y1 + y2 + y3\nf ~ x\nlevel: 2\nf =~ y1 + y2 + y3"
+    for name in names or ("complete", "missing"):
+        model = bs.SEM(syntax + " + z" * (name == "missing"), cluster="school", priors=priors)
+        data = model.scaffold(design, rng)
+        if name == "missing":
+            data[["y1", "y2"]] = data[["y1", "y2"]].mask(rng.random((len(data), 2)) < 0.15)
+            data["z"] = data["z"].mask(school < 3)
+        report_calibration(name, model, data, replications, draws=390)
 
 
 def questionnaire(rng: np.random.Generator, within: float, between: float) -> pd.DataFrame:
@@ -139,4 +148,5 @@ def ppp() -> None:
 
 
 if __name__ == "__main__":
-    {"speed": speed, "calibration": calibration, "ppp": ppp}[sys.argv[1]]()
+    studies = {"speed": speed, "calibration": calibration, "ppp": ppp}
+    studies[sys.argv[1]](*map(int, sys.argv[2:3]), *sys.argv[3:])

@@ -225,7 +225,7 @@ def replicate(data: Patterns, implied: Implied, rng: np.random.Generator) -> Pat
     batch = implied.intercept.shape[:-1]
     p, width = data.observed.shape[1], data.design.shape[1]
     noise = rng.standard_normal((*batch, len(data.pattern), p))
-    sizes = np.bincount(data.pattern)
+    sizes = np.bincount(data.pattern, minlength=len(data.counts))
     large = data.counts > sizes
     for count, end in zip(data.counts[large], sizes.cumsum()[large], strict=True):
         last = noise[..., end - p : end, :]

@@ -241,3 +241,14 @@ def test_moments_are_refused():
     items = questionnaire().drop(columns="school")
     with pytest.raises(bs.DataError, match="not Moments"):
         bs.CFA(BOTH, cluster="school").fit(bs.Moments(items.cov(), n=len(items)))
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")  # the run is short
+def test_fit_is_checked_when_no_two_cases_of_a_cluster_share_their_gaps():
+    data = questionnaire(clusters=40)
+    data.loc[::25, "y1"] = data.loc[3::40, "y2"] = np.nan
+    block = "f =~ y1 + y2 + y3"
+    model = bs.CFA(f"level: 1\n{block}\nlevel: 2\n{block}", cluster="school")
+    fit = model.fit(data, seed=1, chains=1, draws=100)
+    assert fit.fit_indices().loc["ppp", "estimate"] > 0.05
+    assert not fit.residual_correlations()["misfit"].any()

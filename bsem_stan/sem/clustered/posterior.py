@@ -3,13 +3,14 @@
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from bsem_stan._types import Array
 from bsem_stan.sem.clustered.statistics import Clusters, run_starts
 from bsem_stan.sem.derivatives import Weight
 from bsem_stan.sem.likelihood import LOG_2PI, WORKING_SIZE, complete, invert
 from bsem_stan.sem.matrices import Implied, times, transposed
-from bsem_stan.sem.patterns import find_patterns
+from bsem_stan.sem.patterns import Patterns, find_patterns
 
 
 def draw_slices(draws: int, size: int) -> list[slice]:
@@ -24,6 +25,40 @@ def log_likelihood(data: Clusters, within: Implied, between: Implied) -> Array:
         return Posterior(data, within, between).log_likelihood()
     parts = draw_slices(len(within.intercept), data.size * within.intercept[0, ..., 0].size)
     return np.concatenate([Posterior(data, within[p], between[p]).log_likelihood() for p in parts])
+
+
+def by_cluster(
+    data: Clusters, cases: Patterns, cluster: Array, within: Implied, between: Implied
+) -> Array:
+    """Return (draws, clusters) the log-likelihood of the cell means plus that of the contrasts."""
+    cell = np.unique(cluster * len(cases.counts) + cases.pattern, return_inverse=True)[1]
+    several = np.flatnonzero(data.cell_size[:, 0] > 1)
+    rows = np.flatnonzero(data.cell_size[cell, 0] > 1)
+    centred = np.hstack([cases.design[:, 1:], cases.responses])[rows]
+    centred -= np.hstack([data.cell_design[:, 1:], data.cell_values])[cell[rows]]
+    # The contrasts enter through each cell's scatter, so a draw costs no more for more cases.
+    width, owner = centred.shape[1], np.searchsorted(several, cell[rows])
+    shape = len(several), len(rows)
+    summing = csr_array((np.ones(len(rows)), (owner, np.arange(len(rows)))), shape)
+    scatter = np.hstack([summing @ (centred * centred[:, [j]]) for j in range(width)])
+    pattern = data.slot_pattern[data.cell_slot[several]]
+    members = {k: np.flatnonzero(pattern == k) for k in np.unique(pattern)}
+    pieces = []
+    for part in draw_slices(len(within.intercept), data.size):
+        posterior = Posterior(data, within[part], between[part])
+        total = posterior.constants[:, data.unit_kind] + posterior.squares
+        slope = within[part].slope
+        items = np.broadcast_to(np.eye(slope.shape[1]), (*slope.shape[:2], slope.shape[1]))
+        residual = np.concatenate([-slope, items], axis=2)
+        for k, own in members.items():
+            metric = transposed(residual) @ posterior.precisions[:, k] @ residual
+            constants = posterior.contrasts.constants[:, [k]] * (
+                data.cell_size[several[own], 0] - 1
+            )
+            squares = metric.reshape(len(slope), -1) @ scatter[own].T
+            total[:, data.cell_unit[several[own]]] += constants + squares
+        pieces.append(-total / 2)
+    return np.concatenate(pieces)
 
 
 def _masked_inverse(covariance: Array, observed: Array) -> tuple[Array, Array]:

@@ -1,7 +1,6 @@
 """A two-level model bound to data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,14 +11,12 @@ from bsem_stan.errors import ModelError
 from bsem_stan.inference.draws import Draws
 from bsem_stan.sem.centring import NormalProblem
 from bsem_stan.sem.clustered import indices, scores
-from bsem_stan.sem.clustered.posterior import Posterior, draw_slices, log_likelihood
+from bsem_stan.sem.clustered.posterior import by_cluster, log_likelihood
 from bsem_stan.sem.clustered.program import TwoLevelWriter
 from bsem_stan.sem.clustered.sample import TwoLevelSample, icc, level_columns
 from bsem_stan.sem.clustered.statistics import Clusters, normal_rows
 from bsem_stan.sem.continuous import correlation
-from bsem_stan.sem.likelihood import complete
 from bsem_stan.sem.matrices import Implied, row_values
-from bsem_stan.sem.patterns import Patterns
 from bsem_stan.sem.rows import LEVELS, block_suffix
 from bsem_stan.stan.program import Program
 
@@ -77,7 +74,7 @@ class TwoLevelProblem(NormalProblem):
                 members, cluster = np.unique(self._unit[rows], return_inverse=True)
                 own, *rest = level_columns(self.table, cases.y[rows], cases.x[rows], cluster)
                 data = Clusters.of_cases(own, cluster, *rest)
-                found = _by_cluster(data, own, cluster, within, between)
+                found = by_cluster(data, own, cluster, within, between)
                 result[:, np.searchsorted(chosen, members)] = found
         return result
 
@@ -151,29 +148,3 @@ class TwoLevelProblem(NormalProblem):
         self, draws: Draws, frame: pd.DataFrame, rng: np.random.Generator | None
     ) -> Iterator[Array]:
         return scores.factor_draws(self, draws, frame, rng)
-
-
-def _by_cluster(
-    data: Clusters, cases: Patterns, cluster: Array, within: Implied, between: Implied
-) -> Array:
-    """Return (draws, clusters) the log-likelihood of the cell means plus that of the contrasts."""
-    cell = np.unique(cluster * len(cases.counts) + cases.pattern, return_inverse=True)[1]
-    centred = replace(
-        cases,
-        design=cases.design - data.cell_design[cell],
-        responses=cases.responses - data.cell_values[cell],
-    )
-    order = np.argsort(cluster, kind="stable")
-    firsts = np.searchsorted(cluster[order], np.arange(data.n_clusters))
-    pieces = []
-    for part in draw_slices(len(within.intercept), data.size + cases.responses.size):
-        posterior, filled = (
-            Posterior(data, within[part], between[part]),
-            complete(centred, within[part]),
-        )
-        by_case = filled.squares() + filled.constants[:, cases.pattern] * (
-            1 - 1 / data.cell_size[cell, 0]
-        )
-        means = posterior.constants[:, data.unit_kind] + posterior.squares
-        pieces.append(-(means + np.add.reduceat(by_case[:, order], firsts, axis=1)) / 2)
-    return np.concatenate(pieces)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from bsem_stan._types import Array
+from bsem_stan.sem.clustered.missing import missing_data
 from bsem_stan.sem.clustered.statistics import Clusters
 from bsem_stan.sem.gaps import Blocks, block_data
 from bsem_stan.sem.likelihood import LOG_2PI
@@ -24,6 +25,8 @@ from bsem_stan.stan.program import Program, render
 
 if TYPE_CHECKING:
     from bsem_stan.sem.clustered.problem import TwoLevelProblem
+
+_COSTLY_CELLS = 4000  # in the precision matrices of all kinds
 
 
 class Kinds(NamedTuple):
@@ -85,7 +88,10 @@ class TwoLevelWriter:
         )
         data = self._data | block.data() | self._by_group(within.data() | between.data())
         start = block.start(problem.coordinates.stan_values(self.start))
-        return Program(code=code, data=data, inits=(start,), walled=block.constrained)
+        costly = self._lengths["N_kinds"] * len(self.order) ** 2 >= _COSTLY_CELLS
+        return Program(
+            code=code, data=data, inits=(start,), costly=costly, walled=block.constrained
+        )
 
     def _by_group(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return {key: rows if self.sizes["G"] else rows[0] for key, rows in data.items()}
@@ -134,36 +140,32 @@ class TwoLevelWriter:
             responses=data.unit_values,
         ).rescaled(z_centre, z_unit, *w_scale)
         blank = np.zeros(len(contrasts.pattern), dtype=int)
+        row_unit, row_weight = (np.append(blank, each)[order] for each in (data.cell_unit, weight))
         statistics = {
             "N": float(data.n),
             "y": rows.responses.T,
             "x": rows.design.T,
-            "row_weight": np.append(blank, weight)[order],
-            "row_unit": np.append(blank, data.cell_unit)[order] + 1,
-            "mean_row": np.argsort(order)[len(blank) :] + 1,
-            "mean_weight": weight[:, 0],
+            "row_weight": row_weight,
+            "row_unit": row_unit + 1,
             "w": units.design.T,
             "cluster_size": kinds.patterns.sum(axis=1),
         }
         if len(self.own):
             statistics |= {"J": float(data.n_clusters), "z": units.responses[:, self.own].T}
-        if self.incomplete:
-            absent = ~contrasts.observed
-            statistics |= {
-                "pattern_count": kinds.counts @ kinds.patterns,
-                "row_end": np.append(0, np.bincount(pattern).cumsum()),
-                "absent_end": np.append(0, absent.sum(axis=1).cumsum()),
-                "absent": np.append(np.nonzero(absent)[1] + 1, 1),  # never empty
-                "mean_last": np.bincount(data.cell_unit).cumsum(),
-                "kind_patterns": kinds.patterns.T,
-            }
-        return statistics
+        if not self.incomplete:
+            return statistics | {"mean_row": np.argsort(order)[len(blank) :] + 1}
+        most_kinds = max(len(each.counts) for each in self.kinds)
+        most_rows = max(len(each.contrasts.pattern) + len(each.cell_unit) for each in self.groups)
+        padded = np.pad(kinds.patterns, ((0, most_kinds - len(kinds.counts)), (0, 0)))
+        rows = replace(rows, counts=kinds.counts @ kinds.patterns)
+        return statistics | missing_data(rows, row_unit, row_weight, padded, most_rows)
 
     @cached_property
     def _lengths(self) -> dict[str, int]:
-        keys = {"rows": "y", "means": "mean_row", "units": "w", "kinds": "cluster_size"}
+        keys = {"rows": "y", "units": "w", "kinds": "cluster_size"}
         if self.incomplete:
-            keys |= {"patterns": "pattern_count", "absent": "absent"}
+            keys |= {"patterns": "pattern_count", "block": "block_cell", "gap": "gap_cell"}
+            keys |= {"unseen": "unseen_source", "total": "total_source"}
         return {f"N_{name}": self._statistics[key].shape[-1] for name, key in keys.items()}
 
     @cached_property

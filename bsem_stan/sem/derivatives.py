@@ -35,23 +35,12 @@ class Directions(NamedTuple):
         """Return the cells' scores from the scores of the moments."""
         return (self.u * (2 * by_covariance @ self.v + by_coefficients @ self.w)).sum(axis=-2)
 
-    def information(self, other: "Directions", weights: Iterable[Weight]) -> Array:
-        """Return the expected information between these cells and others."""
-        total = np.zeros((self.u.shape[1], other.u.shape[1]))
-        for count, precision, design in weights:
-            u, v = self.u.T @ precision, count * self.v.T @ precision
-            total += (u @ other.u) * (v @ other.v + self.w.T @ design @ other.w)
-            total += (u @ other.v) * (v @ other.u)
-        return total
-
-    def own_information(self, weights: Iterable[Weight]) -> Array:
-        """Return the diagonal of `information(self, weights)`."""
-        total = np.zeros(self.u.shape[1])
-        for count, precision, design in weights:
-            u, v = precision @ self.u, precision @ self.v
-            uu, vv, uv = (u * self.u).sum(0), (v * self.v).sum(0), (u * self.v).sum(0)
-            total += count * (uu * vv + uv**2) + uu * (self.w * (design @ self.w)).sum(0)
-        return total
+    def information(self, weight: Weight) -> Array:
+        """Return the expected information among these cells."""
+        u, v, w = self
+        pulled = u.T @ weight.precision
+        across, own = pulled @ v, weight.cases * v.T @ weight.precision @ v
+        return (pulled @ u) * (own + w.T @ weight.design @ w) + weight.cases * across * across.T
 
 
 class Cells:
@@ -66,6 +55,7 @@ class Cells:
         ]
         self.target, self.source = np.array(links, dtype=int).reshape(-1, 2).T
         self.covariance = np.array([op == "~~" for _, op, _ in keys], dtype=bool)
+        self.intercept = self.source == constant
         self.share = self.covariance * np.where(self.target == self.source, 0.5, 1.0)
         self.partner = np.where(self.covariance, self.source, 0)
 

@@ -118,7 +118,7 @@ def _information(
                 u = np.eye(len(spectrum))[:, [index]]
                 columns.append(Directions(u, 0 * u, (-1) ** block.layout.level * constant[:, :1]))
         moves = Directions(*map(np.hstack, zip(*columns, strict=True)))
-        accumulate(total, np.array(positions, dtype=int), moves.information(moves, [weight]))
+        accumulate(total, np.array(positions, dtype=int), moves.information(weight))
     for row, value in zip(table.rows, values, strict=True):
         if row.op == "|":
             first = size + stride * row.group + ordered[row.lhs]

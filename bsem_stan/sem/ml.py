@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
+from scipy.sparse import csc_array
+from scipy.sparse.linalg import spsolve
 
 from bsem_stan._types import Array
 from bsem_stan.errors import ModelError
@@ -62,7 +64,11 @@ class Estimate:
 def _solve(information: Array, right: Array, damping: float) -> Array:
     scaled, scale = unit_diagonal(information)
     scaled[np.diag_indices_from(scaled)] += damping
-    return (np.linalg.solve(scaled, (right.T * scale).T).T * scale).T
+    right = (right.T * scale).T
+    # Parameters of different groups are unrelated, so with many groups most cells are 0.
+    sparse = len(scaled) > 500 and np.count_nonzero(scaled) < 0.2 * scaled.size
+    solved = spsolve(csc_array(scaled), right) if sparse else np.linalg.solve(scaled, right)
+    return (solved.T * scale).T
 
 
 class Objective:
@@ -120,8 +126,7 @@ class Objective:
             matrices = [block.layout.matrices(values, group) for block in blocks]
             weights = self.sample.weights(group, [m.implied for m in matrices])
             for block, level, weight in zip(blocks, matrices, weights, strict=True):
-                moves = block.cells.directions(level)
-                accumulate(total, block.free, moves.information(moves, [weight]))
+                accumulate(total, block.free, block.cells.directions(level).information(weight))
         return total
 
     def observed(self, free: Array) -> Array:

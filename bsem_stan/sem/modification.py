@@ -6,9 +6,11 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
 from bsem_stan._types import Array
-from bsem_stan.sem.derivatives import Cells, Weight, accumulate, free_blocks, inverse
+from bsem_stan.sem.assignment import means_are_free
+from bsem_stan.sem.derivatives import Cells, Directions, accumulate, free_blocks, inverse
 from bsem_stan.sem.likelihood import Completed, complete
 from bsem_stan.sem.matrices import Layout, Matrices
 from bsem_stan.sem.patterns import Patterns
@@ -29,26 +31,24 @@ def modification_indices(table: ParameterTable, sample: Sample, values: Array) -
     for row in table.rows:
         by_group[row.group].append(row)
     information = np.zeros((table.n_free, table.n_free))
-    parts = []
+    parts, free_means = [], means_are_free(table)
     for (block,), data, rows in zip(free_blocks([layout]), sample.groups, by_group, strict=True):
         matrices = _joint_matrices(layout.matrices(values, block.group))
         filled = complete(_joint_data(data), matrices.implied)
         candidates = list(_candidates(rows, layout))
         moments = [(row.lhs, row.op, row.rhs) for row in rows if row.family == "covariates"]
         old, new, given = (
-            Cells(keys, position, len(names)).directions(matrices)
+            _directions(Cells(keys, position, len(names)), matrices, free_means)
             for keys in (block.keys, candidates, moments)
         )
-        accumulate(information, block.free, old.information(old, _pattern_weights(filled)))
-        cross = new.information(old, _pattern_weights(filled))
-        own = new.own_information(_pattern_weights(filled))
+        expected = _Information(filled)
+        accumulate(information, block.free, expected.between(old, old))
+        cross, own = expected.between(new, old), expected.diagonal(new)
         floor = 1e-10 * own
         if moments:
             # A covariate that a path points at gets a free intercept and residual variance.
-            shared = new.information(given, _pattern_weights(filled))
-            own -= (
-                shared @ inverse(given.information(given, _pattern_weights(filled))) * shared
-            ).sum(axis=1)
+            shared = expected.between(new, given)
+            own -= (shared @ inverse(expected.between(given, given)) * shared).sum(axis=1)
         parts.append((block, candidates, new.gradient(*filled.scores()), cross, own, floor))
     covariance = inverse(information)
     frames = []
@@ -56,12 +56,20 @@ def modification_indices(table: ParameterTable, sample: Sample, values: Array) -
         left = own - (cross @ covariance[np.ix_(block.free, block.free)] * cross).sum(axis=1)
         frame = pd.DataFrame(candidates, columns=["lhs", "op", "rhs"])
         frame["group"] = table.groups[block.group] if table.groups else None
-        identified = (
-            left > 1e-8 * own + floor
-        )  # freeing any other would leave the model unidentified
+        # Freeing any other would leave the model unidentified.
+        identified = left > 1e-8 * own + floor
         change = score[identified] / left[identified]
         frames.append(frame[identified].assign(mi=score[identified] * change, epc=change))
     return pd.concat(frames).sort_values("mi", ascending=False, kind="stable", ignore_index=True)
+
+
+def _directions(cells: Cells, matrices: Matrices, free_means: bool) -> Directions:
+    """Return how the cells move the moments, less what free intercepts would take back.
+
+    That changes no index, but keeps a predictor's large mean from costing their digits.
+    """
+    moves = cells.directions(matrices)
+    return moves._replace(w=moves.w * cells.intercept) if free_means else moves
 
 
 def _candidates(rows: list[Row], layout: Layout) -> Iterator[tuple[str, str, str]]:
@@ -108,14 +116,51 @@ def _joint_data(data: Patterns) -> Patterns:
     )
 
 
-def _pattern_weights(filled: Completed) -> Iterator[Weight]:
-    """Yield the precision of each pattern's observed items, padded with zeros."""
-    data, precision = filled.data, filled.precision
-    if data.observed[0].all():
-        yield Weight(data.counts[0], precision, data.counts[:1, None])
-    for gaps, spreads in zip(data.gaps, filled.spreads, strict=True):
-        for count, lost, spread in zip(
-            data.counts[gaps.patterns], gaps.missing, spreads, strict=True
-        ):
-            own = precision - precision[:, lost] @ spread @ precision[lost]
-            yield Weight(count, own, np.array([[count]]))
+class _Information:
+    """The expected information of one group without covariates, summed over its patterns.
+
+    With P the precision of all items, that of a pattern takes a vector to P times the vector
+    filled in as residuals are. So no pattern's precision is ever formed. Thousands of candidates
+    share a few hundred distinct vectors, on which the work is done.
+    """
+
+    def __init__(self, filled: Completed) -> None:
+        data, self.precision = filled.data, filled.precision
+        self.counts, size = data.counts.astype(float), len(filled.precision)
+        self.spreads = csr_array((len(data.counts) * size, size))
+        for gaps, spread in zip(data.gaps, filled.spreads, strict=True):
+            rows = size * gaps.patterns[:, None] + gaps.missing
+            cells = np.broadcast_arrays(rows[:, :, None], gaps.missing[:, None, :])
+            self.spreads += csr_array((spread.ravel(), [*map(np.ravel, cells)]), self.spreads.shape)
+
+    def _filled(self, vector: Array) -> Array:
+        return vector - (self.spreads @ (self.precision @ vector)).reshape(len(self.counts), -1)
+
+    def between(self, many: Directions, few: Directions) -> Array:
+        """Return the information between two sets of cells."""
+        (us, u_at), (vs, v_at) = (_distinct(each) for each in (many.u, many.v))
+        us, vs = us @ self.precision, self.precision @ vs.T
+        total = np.empty((len(u_at), few.u.shape[1]))
+        for column, (u, v, w) in enumerate(zip(few.u.T, few.v.T, few.w[0], strict=True)):
+            weighted = self._filled(u).T * self.counts
+            moved = weighted @ self._filled(v)
+            means = (us @ weighted.sum(axis=1))[u_at] * many.w[0] * w
+            total[:, column] = (us @ (moved + moved.T) @ vs)[u_at, v_at] + means
+        return total
+
+    def diagonal(self, cells: Directions) -> Array:
+        """Return each cell's own information."""
+        (us, u_at), (vs, v_at) = (_distinct(each) for each in (cells.u, cells.v))
+        vv = np.array([self._filled(v) @ (self.precision @ v) for v in vs])
+        total = np.empty(len(u_at))
+        for index, u in enumerate(us):
+            own, pulled = u_at == index, self._filled(u) @ self.precision
+            squares = (pulled @ u) * (vv[v_at[own]] + cells.w[0, own, None] ** 2)
+            total[own] = (squares + np.square(vs[v_at[own]] @ pulled.T)) @ self.counts
+        return total
+
+
+def _distinct(columns: Array) -> tuple[Array, Array]:
+    """Return the distinct columns as rows, and which of them each column is."""
+    which = pd.factorize(np.array([column.tobytes() for column in columns.T], dtype=object))[0]
+    return columns.T[np.unique(which, return_index=True)[1]], which

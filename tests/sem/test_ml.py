@@ -166,3 +166,14 @@ def test_a_model_with_nothing_free_has_a_likelihood():
 def test_what_needs_a_prior_is_refused(options, message):
     with pytest.raises(ModelError, match=message):
         fitted(THREE_FACTORS, HS, **options)
+
+
+def test_an_index_with_missing_values_predicts_the_refit():
+    data = HS.assign(
+        **{f"x{j}": HS[f"x{j}"].mask((HS.index * j) % 11 < 2) for j in (2, 3, 4, 6)}
+    ).sample(frac=1, random_state=0)
+    model = "f =~ x1 + x2 + x3\ng =~ x4 + x5 + x6"
+    before = fitted(model, data)
+    index = before.modification_indices().set_index(["lhs", "op", "rhs"])["mi"]
+    after = fitted(model + "\nf =~ x5", data)
+    assert index["f", "=~", "x5"] == pytest.approx(2 * (after.loglik - before.loglik), rel=0.15)

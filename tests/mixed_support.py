@@ -71,6 +71,12 @@ COUNTS = {
     "probit": bs.Mixed("passed ~ x + (1 | room)", family="bernoulli", link="probit"),
     "poisson": bs.Mixed("count ~ x + offset(log(trials)) + (1 | row)", family="poisson"),
     "negative binomial": bs.Mixed("count ~ x + offset(log(trials))", family="negative_binomial"),
+    "nested counts": bs.Mixed(
+        "count ~ f + (1 | pupil) + (x | room) + (1 | school)", family="poisson"
+    ),
+    "logit cells": bs.Mixed("cbind(wins, trials - wins) ~ f + (1 | rater)", family="binomial"),
+    "poisson cells": bs.Mixed("count ~ f + offset(log(trials))", family="poisson"),
+    "negative binomial cells": bs.Mixed("count ~ f + (1 | rater)", family="negative_binomial"),
 }
 
 

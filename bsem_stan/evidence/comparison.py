@@ -141,6 +141,11 @@ def _add_criteria(
             continue
         figures = loo.elpd, loo.se, loo.p, loo.largest_k, fit.waic(leave_out).ic
         table.loc[name, ["elpd_loo", "se_loo", "p_loo", "pareto_k", "waic"]] = figures
+    if conditional := [name for name, fit in fits.items() if fit.draws.latent]:
+        notes.append(
+            f"DIC is conditional on the sampled effects of {', '.join(conditional)}, and not on "
+            "effects that are integrated out. Rank these models by elpd_loo or probability."
+        )
     notes += named_problems(loos)
     if len(units := {loo.unit for loo in loos.values()}) > 1:
         return [*notes, f"LOO and WAIC leave out unlike units ({listed(units)}); set leave_out=."]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -22,6 +22,14 @@ _WIDEST = 700.0  # a range of logs whose exponentials a float can hold
 _WAIC_LIMIT = 0.4
 
 Scores = tuple[Array, Array, Array]
+
+
+@runtime_checkable
+class Steadied(Protocol):
+    """A problem with a second log-likelihood, to which LOO turns where its weights fail."""
+
+    def steadier_log_likelihood(self, draws: Draws, units: Array) -> Array | None:
+        """Return that of the listed units with more integrated out; None if nothing more can be."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -120,6 +128,13 @@ def loo(fit: Fit[Any], leave_out: str | None = None) -> Criterion:
     length = tail_length(len(draws), min(efficiency, 1.0))
     elpd, penalty, shape = _by_block(problem, draws, lambda block: psis_scores(block, length))
     good = min(1 - 1 / math.log10(len(draws)), 0.7)
+    if isinstance(problem, Steadied):
+        failed = np.flatnonzero(shape > good)
+        for units in (failed[block] for block in _blocks(len(failed), draws)):
+            if (steadier := problem.steadier_log_likelihood(draws, units)) is not None:
+                again, _, shape[units] = psis_scores(steadier, length)
+                penalty[units] += elpd[units] - again
+                elpd[units] = again
     problems = _unconverged(fit)
     if poor := counts[shape > good].sum():
         problems += (
@@ -235,10 +250,14 @@ def _thinned(draws: Draws, rows: int) -> Draws:
     return draws if len(draws) <= most else draws.thinned(most)
 
 
+def _blocks(units: int, draws: Draws) -> Iterator[slice]:
+    width = max(1, _BLOCK // len(draws))
+    return (slice(start, start + width) for start in range(0, units, width))
+
+
 def _by_block(problem: Problem, draws: Draws, score: Callable[[Array], Any]) -> Array:
     """Return `score` of the log-likelihood by draw and unit, taken a block of units at a time."""
-    width = max(1, _BLOCK // len(draws))
-    blocks = (slice(start, start + width) for start in range(0, len(problem.units()[1]), width))
+    blocks = _blocks(len(problem.units()[1]), draws)
     with one_blas_thread():
         return np.hstack([score(problem.log_likelihood(draws, block)) for block in blocks])
 

@@ -4,6 +4,7 @@ Thousands of those are too many for bridge sampling. The family's own log-likeli
 them out, and with the prior's program it gives the density of the other parameters.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,10 @@ def prior_density(fit: Fit[Any]) -> Density:
     """Return the density of `Problem.prior_alone`, which reads the leading columns of the draws."""
     if fit.problem.program.code != fit.program.code:
         raise ModelError("This fit was sampled by another version's program. Fit the model again.")
-    return Density(fit.problem.prior_alone)
+    # Coordinates that an optimiser chose may differ on another machine; the draws use the saved.
+    alone = fit.problem.prior_alone
+    data = {key: fit.program.data.get(key, value) for key, value in alone.data.items()}
+    return Density(replace(alone, data=data | {"likelihood_power": 0.0}))
 
 
 def integrated_posterior(fit: Fit[Any]) -> Posterior:

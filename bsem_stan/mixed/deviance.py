@@ -15,7 +15,7 @@ from scipy.sparse.csgraph import connected_components
 
 from bsem_stan._types import Array
 from bsem_stan.errors import DataError
-from bsem_stan.mixed.structure import Factor, Structure, block_diagonal, consecutive
+from bsem_stan.mixed.structure import Factor, Structure, block_diagonal, consecutive, effects_matrix
 
 MOST_CROSSED_EFFECTS = 8000
 _DENSE_UP_TO = 120  # effects; below this, sparse bookkeeping costs more than it saves
@@ -54,11 +54,7 @@ class CrossProducts:
         self.log_det_x = 2 * float(np.log(np.abs(np.diag(triangle)) / self.unit).sum())
 
         xy = np.column_stack([x, residual / self.unit])
-        parts = [
-            factor.spread(factor.matrix @ basis / row_scale[:, None])
-            for factor, basis in zip(self.factors, self.bases, strict=True)
-        ]
-        z = sparse.hstack([sparse.csr_array((self.n, 0)), *parts], format="csr")
+        z = effects_matrix(map(Factor.in_basis, self.factors, self.bases), 1 / row_scale[:, None])
         self.q = z.shape[1]
         self.dense = self.q <= _DENSE_UP_TO
         self.xy_xy, self.z_xy, self.z_z = xy.T @ xy, z.T @ xy, self.stored(z.T @ z)

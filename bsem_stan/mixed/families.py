@@ -85,9 +85,12 @@ class Binomial(Family):
         return special.expit(eta) if self.link == "logit" else special.ndtr(eta)
 
     def log_density(self, y: Array, trials: Array, eta: Array, dispersion: Any) -> Array:
-        log_mean = special.log_expit if self.link == "logit" else special.log_ndtr
-        ways = -np.log1p(trials) - special.betaln(y + 1, trials - y + 1)
-        return ways + y * log_mean(eta) + (trials - y) * log_mean(-eta)
+        ways = log_choose(trials, y) if trials.max() > 1 else 0.0
+        if self.link == "logit":
+            return ways + y * eta + trials * special.log_expit(-eta)
+        if (trials == 1).all():
+            return special.log_ndtr((2 * y - 1) * eta)
+        return ways + y * special.log_ndtr(eta) + (trials - y) * special.log_ndtr(-eta)
 
     def draw(self, rng: np.random.Generator, trials: Array, eta: Array, dispersion: Any) -> Array:
         return rng.binomial(trials.astype(int), self.mean(eta))
@@ -152,8 +155,9 @@ class NegativeBinomial(Poisson):
 
     def log_density(self, y: Array, trials: Array, eta: Array, dispersion: Any) -> Array:
         odds = eta - np.log(dispersion)
-        ways = -np.log(y + dispersion) - special.betaln(y + 1, dispersion)
-        return ways + y * special.log_expit(odds) + dispersion * special.log_expit(-odds)
+        counts, places = np.unique(y, return_inverse=True)
+        ways = -np.log(counts + dispersion) - special.betaln(counts + 1, dispersion)
+        return ways[..., places] + y * odds + (y + dispersion) * special.log_expit(-odds)
 
     def draw(self, rng: np.random.Generator, trials: Array, eta: Array, dispersion: Any) -> Array:
         frailty = rng.gamma(dispersion, 1 / dispersion, eta.shape)
@@ -190,6 +194,11 @@ def find_family(name: str, link: str | None) -> Family:
     if link is not None and link not in links:
         raise ModelError(f"The {key} family has no link {link!r}; choose from {listed(links)}.")
     return kind(key, link or links[0])
+
+
+def log_choose(trials: Array, successes: Array) -> Array:
+    """Return the log of the binomial coefficient."""
+    return -np.log1p(trials) - special.betaln(successes + 1, trials - successes + 1)
 
 
 def _counts(values: Array, name: str) -> Array:

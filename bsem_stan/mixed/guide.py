@@ -15,7 +15,7 @@ from bsem_stan.mixed.structure import (
     Structure,
     block_diagonal,
     consecutive,
-    side_by_side,
+    effects_matrix,
     sum_products_by,
 )
 
@@ -37,23 +37,29 @@ class Guide:
         """Return Z' V^-1 X by level and effect: how the effects' variance reaches beta's."""
         return np.linalg.inv(self.covariances[factor]) @ self.effects[factor][..., 1:]
 
-    def pseudo_data(self, factor: Factor, factors: tuple[Factor, ...]) -> tuple[Array, Array]:
-        """Return each level's information, and the scores that would put it at `effects`."""
-        own = _information(factor, self.weights)
-        # Rows that share a level of a finer factor say less than independent rows would.
-        finer = [other for other in factors if len(other.levels) > len(factor.levels)]
-        options = [own, *(own - self._absorbed(other, factor) for other in finer)]
-        information = min(options, key=lambda option: option[:, 0, 0].sum())
-        precision = information + np.linalg.inv(self.covariances[factor])
-        return information, precision @ self.effects[factor]
+    def pseudo_data(self, factor: Factor, around: tuple[Factor, ...]) -> tuple[Array, Array]:
+        """Return each level's information, and the scores that would put it at `effects`.
 
-    def _absorbed(self, finer: Factor, factor: Factor) -> Array:
-        own = _information(finer, self.weights)
-        shared = finer.spread(finer.matrix * self.weights[:, None]).T @ factor.spread(factor.matrix)
+        The information has a row for each effect of the level. Its columns are those effects,
+        then the effects of the levels `around` it, in which it is nested.
+        """
+        columns, width = np.hstack([f.matrix for f in (factor, *around)]), len(factor.effects)
+        own = _information(factor, self.weights, columns)
+        # Rows that share a level of a finer factor say less than independent rows would.
+        finer = [other for other in self.effects if len(other.levels) > len(factor.levels)]
+        options = [own, *(own - self._absorbed(other, factor, columns) for other in finer)]
+        information = min(options, key=lambda option: option[:, 0, 0].sum())[:, :width]
+        outer = (self.effects[f][np.asarray(factor.parents_in(f))] for f in around)
+        score = information @ np.hstack([self.effects[factor], *outer])
+        return information, score + np.linalg.inv(self.covariances[factor]) @ self.effects[factor]
+
+    def _absorbed(self, finer: Factor, factor: Factor, columns: Array) -> Array:
+        own = _information(finer, self.weights, finer.matrix)
+        shared = finer.spread(finer.matrix * self.weights[:, None]).T @ factor.spread(columns)
         solved = (
             block_diagonal(np.linalg.inv(own + np.linalg.inv(self.covariances[finer]))) @ shared
         )
-        width = len(factor.effects)
+        width = columns.shape[1]
         entries = [
             (shared[:, a::width] * solved[:, b::width]).sum(axis=0)
             for a, b in np.ndindex(width, width)
@@ -61,9 +67,8 @@ class Guide:
         return np.column_stack(entries).reshape(-1, width, width)
 
 
-def _information(factor: Factor, weights: Array) -> Array:
-    weighted = factor.matrix * weights[:, None]
-    return sum_products_by(factor.codes, weighted, factor.matrix, len(factor.levels))
+def _information(factor: Factor, weights: Array, columns: Array) -> Array:
+    return sum_products_by(factor.codes, columns * weights[:, None], columns, len(factor.levels))
 
 
 def _solve(matrix: sparse.sparray, inverse_blocks: sparse.sparray, right: Array) -> Array:
@@ -95,7 +100,7 @@ def find_guide(structure: Structure, prior_rows: Array, prior_target: Array) -> 
     x, triangle = np.linalg.qr(structure.fixed.matrix)
     back = np.linalg.inv(triangle)
     prior_rows = prior_rows @ back
-    z = side_by_side(factors, np.ones((len(y), 1)))
+    z = effects_matrix(factors, np.ones((len(y), 1)))
     spans = dict(zip(factors, consecutive([factor.size for factor in factors]), strict=True))
     covariances = {factor: np.eye(len(factor.effects)) / 4 for factor in factors}
     eta = family.start(y, trials)
@@ -110,7 +115,7 @@ def find_guide(structure: Structure, prior_rows: Array, prior_target: Array) -> 
         scores, solved, doubts = z.T @ weighted, np.zeros((0, columns.shape[1])), {}
         if factors:
             priors = {factor: np.linalg.inv(covariances[factor]) for factor in factors}
-            own = {factor: _information(factor, weights) for factor in factors}
+            own = {factor: _information(factor, weights, factor.matrix) for factor in factors}
             doubts = {factor: np.linalg.inv(own[factor] + priors[factor]) for factor in factors}
             penalty = [block_diagonal(np.broadcast_to(priors[f], own[f].shape)) for f in factors]
             solved = _solve(

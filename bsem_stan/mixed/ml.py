@@ -46,7 +46,9 @@ class MixedML:
     _solution: Solution
 
     @classmethod
-    def estimate(cls, formula: str, structure: Structure, reml: bool, adjust: str) -> "MixedML":
+    def estimate(
+        cls, formula: str, structure: Structure, reml: bool, adjust: str | None
+    ) -> "MixedML":
         """Check the options and maximise the likelihood."""
         name = str(adjust).lower().replace("_", "-")
         if name == "auto":
@@ -146,9 +148,8 @@ class MixedML:
                 row = {"group": factor.name, "term": factor.effects[k], "variance": variances[k]}
                 rows[name] = row | {"sd": self.variance_parameters[name]}
             for (a, b), name in factor.correlation_names.items():
-                rows[factor.sd_names[b]][f"cor {factor.effects[a]}"] = self.variance_parameters[
-                    name
-                ]
+                row = rows[factor.sd_names[b]]
+                row[f"cor {factor.effects[a]}"] = self.variance_parameters[name]
         if self.structure.known_se is None:
             residual = {"variance": self.sigma**2, "sd": self.sigma}
             rows["sigma"] = {"group": "Residual", "term": ""} | residual

@@ -89,4 +89,4 @@ class Mixed(Model[MixedFit]):
         if find_family(self.family, self.link).name != "gaussian":
             raise ModelError(f"fit_ml is for Gaussian outcomes; use fit() for {self.family!r}.")
         with one_blas_thread():
-            return MixedML.estimate(self.formula, self._structure(data), reml, str(adjust))
+            return MixedML.estimate(self.formula, self._structure(data), reml, adjust)

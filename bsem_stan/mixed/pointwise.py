@@ -20,11 +20,15 @@ from bsem_stan.mixed.structure import Factor, Structure, sum_by, sum_products_by
 
 # Gauss-Hermite nodes for each effect, by the number of effects; more are conditioned on.
 _NODES = {1: 15, 2: 7, 3: 5, 4: 3, 5: 3}
+_SMALL_LEVEL = 50  # rows; in a larger level, one row has little hold on the effects
 
 
 def rows_given_effects(structure: Structure, sample: Sample, rows: Array | slice) -> Array:
     """Return each row's log density, given the sample's effects."""
-    return _log_density(structure, sample, rows, sample.predictor(structure, rows))
+    batches = sample.batches(4 * len(structure.y[rows]))
+    return np.vstack(
+        [_log_density(structure, b, rows, b.predictor(structure, rows)) for b in batches]
+    )
 
 
 def rows_given_the_rest(conditional: Conditional, sample: Sample, rows: slice) -> Array:
@@ -33,19 +37,46 @@ def rows_given_the_rest(conditional: Conditional, sample: Sample, rows: slice) -
     sample, scale = sample.without((factor,)), structure.row_scale[rows]
     levels, codes = np.unique(factor.codes[rows], return_inverse=True)
     z, width = factor.matrix[rows] / scale[:, None], len(factor.effects)
-    parts = []
+    conditional, parts = conditional.within(levels), []
     for batch in sample.batches(len(codes) * width * (width + 1)):
         sigma = batch.dispersion[:, None]
-        triangle = conditional.absorb(batch, levels).triangles[0][..., codes]
-        solved = (z @ batch.roots[factor] / sigma[:, None]).transpose(2, 0, 1)
+        (triangle,) = conditional.absorb(batch).triangles
+        residual = (structure.y[rows] - batch.predictor(structure, rows)) / (scale * sigma)
+        precision = np.ones_like(residual)  # it ends as one minus the row's leverage
+        solved: list[Array] = []
         for a in range(width):
-            solved[a] = (solved[a] - (triangle[:a, a] * solved[:a]).sum(axis=0)) / triangle[a, a]
-        residual = (structure.y[rows] - batch.predictor(structure, rows)) / scale / sigma
-        residual -= (solved * triangle[:, -1]).sum(axis=0)
-        precision = 1 - (solved**2).sum(axis=0)  # one minus the row's leverage
-        log_variance = np.log(2 * np.pi * (sigma * scale) ** 2 / precision)
-        parts.append(-(residual**2 / precision + log_variance) / 2)
-    return np.concatenate(parts)
+            value = (batch.roots[factor][..., a] / sigma) @ z.T
+            for b, earlier in enumerate(solved):
+                value -= triangle[b, a].take(codes, axis=1) * earlier
+            value /= triangle[a, a].take(codes, axis=1)
+            residual -= value * triangle[a, -1].take(codes, axis=1)
+            precision -= value**2
+            solved.append(value)
+        parts.append((np.log(precision / sigma**2) - residual**2 / precision) / 2)
+    return np.concatenate(parts) - np.log(scale * np.sqrt(2 * np.pi))
+
+
+def counts_given_the_rest(
+    structure: Structure, sample: Sample, factor: Factor, rows: Array
+) -> Array:
+    """Return each binary or count row's log density given the other rows of its level.
+
+    It is the level's density over that of its other rows, and costs two quadratures for each row.
+    Rows of large levels, or of levels with many effects, are taken given the effects instead.
+    """
+    values, sizes = rows_given_effects(structure, sample, rows), np.bincount(factor.codes)
+    small = np.flatnonzero(sizes[factor.codes[rows]] <= _SMALL_LEVEL)
+    if len(factor.effects) not in _NODES or not len(small):
+        return values
+    rows, levels = rows[small], factor.codes[rows[small]]
+    values[:, small] = groups(structure, sample, factor, levels)
+    places, members = factor.spread(np.ones((structure.n, 1))).T[levels].nonzero()
+    if (others := members != rows[places]).any():
+        shared, codes = np.unique(places[others], return_inverse=True)
+        values[:, small[shared]] -= _by_quadrature(
+            structure, sample, factor, members[others], codes
+        )
+    return values
 
 
 def groups(structure: Structure, sample: Sample, factor: Factor, levels: Array) -> Array:
@@ -104,19 +135,35 @@ def _gaussian_groups(
     return np.concatenate(parts)
 
 
+def _linearised(
+    structure: Structure, sample: Sample, factor: Factor, rows: Array, codes: Array
+) -> tuple[Array, Array, Array]:
+    """Return the working response, weights and Z'WZ at the effects' mode, for an average draw."""
+    z, family, typical = factor.matrix[rows], structure.family, sample.average
+    eta, rest = (each.predictor(structure, rows) for each in (typical, typical.without((factor,))))
+    root, width = typical.roots[factor], len(factor.effects)
+    for _ in range(20):
+        working, weights = family.linearise(
+            structure.y[rows], structure.trials[rows], eta[0], typical.dispersion[0]
+        )
+        z_z = sum_products_by(codes, z * weights[:, None], z, codes.max() + 1)
+        absorbed = Absorbed.of(
+            root, z_z, _scores(z, (working - rest) * weights, codes), [width], []
+        )
+        (spherical,) = absorbed.spherical([np.zeros(width)])
+        step = rest + contribution(spherical.transpose(1, 2, 0) @ root.mT, codes, z) - eta
+        if np.abs(step).max() < 0.01:
+            break
+        eta += np.clip(step, -1, 1)
+    return working, weights, z_z
+
+
 def _by_quadrature(
     structure: Structure, sample: Sample, factor: Factor, rows: Array, codes: Array
 ) -> Array:
-    """Integrate each level's effects by Gauss-Hermite, around the posterior's linearisation."""
+    """Integrate each level's effects by Gauss-Hermite, around their mode given these rows."""
     z, width = factor.matrix[rows], len(factor.effects)
-    centre = sum(batch.predictor(structure, rows).sum(axis=0) for batch in sample.batches(len(z)))
-    working, weights = structure.family.linearise(
-        structure.y[rows],
-        structure.trials[rows],
-        np.divide(centre, len(sample)),
-        np.median(sample.dispersion),
-    )
-    z_z = sum_products_by(codes, z * weights[:, None], z, codes.max() + 1)
+    working, weights, z_z = _linearised(structure, sample, factor, rows, codes)
     points, masses = special.roots_hermitenorm(_NODES[width])
     log_masses = np.log(masses / masses.sum()) + points**2 / 2
     parts = []

@@ -4,18 +4,21 @@ This is the Stan program's algebra again, with the draws as a further axis. The 
 first, so that each step is one operation on arrays of draws by levels.
 """
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
 
 import numpy as np
 
 from bsem_stan._types import Array
+from bsem_stan.data.design import square_root
 from bsem_stan.inference.draws import Draws
 from bsem_stan.mixed.plan import parents_along
 from bsem_stan.mixed.statistics import Statistics
 from bsem_stan.mixed.structure import Factor, Structure, consecutive, sum_by
 
-_BATCH = 1_000_000  # numbers in one working array
+_BATCH = 200_000  # numbers in one working array: few enough to stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,17 @@ class Sample:
             effects = {factor: values[at] for factor, values in self.effects.items()}
             yield Sample(self.beta[at], self.dispersion[at], roots, effects)
 
+    @cached_property
+    def average(self) -> "Sample":
+        """A single draw in the middle of these."""
+        roots = {
+            factor: square_root(np.vstack(list(root.mT))).T[None] / np.sqrt(len(self))
+            for factor, root in self.roots.items()
+        }
+        effects = {f: values.mean(axis=0, keepdims=True) for f, values in self.effects.items()}
+        dispersion = np.median(self.dispersion, keepdims=True)
+        return Sample(self.beta.mean(axis=0, keepdims=True), dispersion, roots, effects)
+
     def without(self, factors: tuple[Factor, ...]) -> "Sample":
         """Return the sample with the effects of `factors` unknown."""
         return replace(self, effects={f: u for f, u in self.effects.items() if f not in factors})
@@ -85,7 +99,8 @@ class Sample:
 
 def contribution(effects: Array, codes: Array, matrix: Array) -> Array:
     """Return what one factor's effects add to each row, by draw and row."""
-    return sum(effects[:, codes, k] * column for k, column in enumerate(matrix.T))  # type: ignore[return-value]
+    values = effects.take(codes, axis=1)
+    return reduce(np.add, (values[..., k] * column for k, column in enumerate(matrix.T)))
 
 
 @dataclass(frozen=True)
@@ -106,14 +121,16 @@ class Absorbed:
         """Absorb nested factors with `sizes` effects; `scores` is (D, columns, draws, levels)."""
         count, depth, _ = root.shape
         pairs = np.einsum("sia,sjb->absij", root, root).reshape(depth, depth, count, -1)
-        scaled = np.einsum("sia,imsj->amsj", root, scores)
-        cross = np.concatenate([pairs @ z_z.reshape(len(z_z), -1).T, scaled], axis=1)
+        cross = np.empty((depth, depth + scores.shape[1], count, len(z_z)))
+        np.matmul(pairs, z_z.reshape(len(z_z), -1).T, out=cross[:, :depth])
+        np.matmul(root.mT, np.moveaxis(scores, 0, 2), out=np.moveaxis(cross[:, depth:], 0, 2))
         triangles = []
         for size, parent in zip(sizes, [*parents, None], strict=True):
             for a in range(size):
-                cross[a, a] = np.sqrt(1 + np.maximum(cross[a, a], 0))
+                cross[a, a] = np.sqrt(1 + np.abs(cross[a, a]))  # rounding can make it negative
                 cross[a, a + 1 :] /= cross[a, a]
-                cross[a + 1 :, a + 1 :] -= cross[a, a + 1 : len(cross), None] * cross[a, a + 1 :]
+                for b in range(a + 1, len(cross)):
+                    cross[b, b:] -= cross[a, b] * cross[a, b:]
             triangles.append(cross[:size])
             if parent is not None:
                 cross = sum_by(parent, cross[size:, size:].T, parent.max() + 1).T
@@ -144,7 +161,7 @@ class Absorbed:
 
 def log_pivots(triangle: Array) -> Array:
     """Return the log determinant of each draw's and level's Cholesky factor."""
-    return np.log(np.diagonal(triangle)).sum(axis=-1)
+    return reduce(np.add, (np.log(triangle[a, a]) for a in range(len(triangle))))
 
 
 class Conditional:
@@ -170,23 +187,30 @@ class Conditional:
         """Return each draw's log density of the data, the unknown effects integrated out."""
         return np.concatenate([self._log_likelihood(batch) for batch in self._batches(sample)])
 
-    def absorb(self, sample: Sample, levels: Array | None = None) -> Absorbed:
-        """Absorb the chain; `levels` picks some of a single factor's. The residual comes last."""
-        sums, sigma, depth = self.sums, sample.dispersion, self.sums.z_z.shape[1]
-        levels = np.arange(len(sums.z_z)) if levels is None else levels
-        rows = (levels[:, None] * depth + np.arange(depth)).ravel()
+    def within(self, levels: Array) -> "Conditional":
+        """Return this for some levels of a lone nested factor, which is enough for `absorb`."""
+        sums, part = self.sums, copy.copy(self)
+        rows = np.arange(len(sums.z_y)).reshape(len(sums.z_z), -1)[levels].ravel()
+        part.sums = replace(sums, z_z=sums.z_z[levels], z_y=sums.z_y[rows], z_w=sums.z_w[rows])
+        return part
+
+    def absorb(self, sample: Sample) -> Absorbed:
+        """Absorb the chain. The residual is the last of the scores."""
+        sums, sigma = self.sums, sample.dispersion
+        levels, depth, _ = sums.z_z.shape
         to_residual, known = self._residual(sample)
-        scores = ((sums.z_y[rows] @ to_residual - sums.z_w[rows] @ known) / sigma)[:, None]
+        scores = (to_residual / sigma).T @ sums.z_y.reshape(levels, depth, -1).transpose(1, 2, 0)
+        scores = scores[:, None]
         if self._unknown(sample):
-            border = sums.z_w[rows].toarray()[:, :, None]
-            scores = np.hstack([np.broadcast_to(border, (*border.shape[:2], len(sigma))), scores])
-        return Absorbed.of(
-            sample.relative_root(list(self.chain), sigma),
-            sums.z_z[levels],
-            scores.reshape(len(levels), depth, -1, len(sigma)).transpose(1, 2, 3, 0),
-            [len(factor.effects) for factor in self.chain],
-            self.parents,
-        )
+            border = sums.z_w.toarray().reshape(levels, depth, -1, 1).transpose(1, 2, 3, 0)
+            scores = np.hstack([border.repeat(len(sigma), axis=2), scores])
+        elif self.others:
+            scores[:, 0] -= (
+                (sums.z_w @ (known / sigma)).reshape(levels, depth, -1).transpose(1, 2, 0)
+            )
+        root = sample.relative_root(list(self.chain), sigma)
+        sizes = [len(factor.effects) for factor in self.chain]
+        return Absorbed.of(root, sums.z_z, scores, sizes, self.parents)
 
     def _unknown(self, sample: Sample) -> bool:
         """Return whether the other factors are integrated out; they are all known or none is."""

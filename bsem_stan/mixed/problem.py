@@ -126,10 +126,17 @@ class MixedProblem(Problem):
             return pointwise.groups(structure, sample, factor, np.arange(len(factor.levels))[units])
         if self.plan.nested:
             return pointwise.rows_given_the_rest(self._innermost, sample, units)
-        for factor in structure.factors:
-            if len(factor.levels) == self.n:  # a row's own effect says nothing without the row
-                return pointwise.groups(structure, sample, factor, factor.codes[units])
+        finest = self.plan.sampled[-1] if self.plan.sampled else None
+        if finest and len(finest.levels) == self.n:  # a row's effect says nothing without the row
+            return pointwise.groups(structure, sample, finest, finest.codes[units])
         return pointwise.rows_given_effects(structure, sample, units)
+
+    def steadier_log_likelihood(self, draws: Draws, units: Array) -> Array | None:
+        """Return rows of counts with the effects of their finest factor integrated out."""
+        if self.left_out or self.plan.nested or not self.plan.sampled:
+            return None
+        sample, finest = self._sample(draws), self.plan.sampled[-1]
+        return pointwise.counts_given_the_rest(self.structure, sample, finest, units)
 
     def total_log_likelihood(self, draws: Draws) -> Array:
         """Return the program's log-likelihood, given any sampled effects.
@@ -142,9 +149,11 @@ class MixedProblem(Problem):
         sample = replace(sample, effects=zeros | sample.effects)
         if self.structure.family.name == "gaussian":
             return self._conditional.log_likelihood(sample)
-        batches = sample.batches(self.n)
-        rows = (pointwise.rows_given_effects(self.structure, b, slice(None)) for b in batches)
-        return np.concatenate([values.sum(axis=1) for values in rows])
+        rows, cells = self.structure.alike(self.structure.y, self.structure.trials)
+        counts, batches = np.bincount(cells), sample.batches(len(rows))
+        return np.concatenate(
+            [pointwise.rows_given_effects(self.structure, b, rows) @ counts for b in batches]
+        )
 
     def simulate(self, draw: Draws, rng: np.random.Generator) -> pd.DataFrame:
         structure, sample = self.structure, Sample.of(draw, self.structure)

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from bsem_stan._types import Array
 from bsem_stan.data.design import square_root
-from bsem_stan.mixed.structure import Factor, side_by_side, sum_products_by
+from bsem_stan.mixed.structure import Factor, effects_matrix, sum_products_by
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Statistics:
         """Sum over the rows, each weighted by the inverse of its residual variance."""
         root = np.sqrt(weights)[:, None]
         y = y * root
-        w = side_by_side(others, root)
+        w = effects_matrix(others, root)
         z, z_z = sparse.csr_array((len(y), 0)), np.zeros((0, 0, 0))
         if chain:
             inner, columns = chain[0], np.hstack([factor.matrix for factor in chain]) * root

@@ -1,6 +1,7 @@
 """A formula applied to a table: the arrays that both the likelihood and Bayes fits start from."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -96,6 +97,11 @@ class Factor:
             for a in range(block.start, b)
         }
 
+    def in_basis(self, basis: Array) -> "Factor":
+        """Return the factor whose columns are `matrix @ basis`; the basis keeps terms apart."""
+        columns, pairs = self.matrix @ basis, zip(self.designs, self.blocks, strict=True)
+        return replace(self, designs=tuple(replace(d, matrix=columns[:, at]) for d, at in pairs))
+
     def spread(self, matrix: Array) -> sparse.csr_array:
         """Return Z: each row of `matrix` moved to the columns of its level."""
         rows, width = matrix.shape
@@ -110,7 +116,7 @@ class Factor:
         return parents if np.array_equal(parents[self.codes], outer.codes) else None
 
 
-def side_by_side(factors: tuple[Factor, ...], scale: Array) -> sparse.csr_array:
+def effects_matrix(factors: Iterable[Factor], scale: Array) -> sparse.csr_array:
     """Return the Z of several factors, each row multiplied by its entry of the column `scale`."""
     parts = [factor.spread(factor.matrix * scale) for factor in factors]
     return sparse.hstack([sparse.csr_array((len(scale), 0)), *parts], format="csr")
@@ -203,6 +209,16 @@ class Structure:
     def row_scale(self) -> Array:
         """What each Gaussian row is divided by to give all the same residual variance."""
         return np.ones(self.n) if self.known_se is None else self.known_se
+
+    def alike(self, *more: Array) -> tuple[Array, Array]:
+        """Return the first row of each cell, and each row's cell.
+
+        The rows of a cell share every predictor and level, and their values in `more`.
+        """
+        parts = [part for factor in self.factors for part in (factor.codes, factor.matrix)]
+        keys = pd.DataFrame(np.column_stack([self.fixed.offset, self.fixed.matrix, *parts, *more]))
+        cells = keys.groupby(list(keys), sort=False).ngroup().to_numpy()
+        return np.unique(cells, return_index=True)[1], cells
 
     def describe(self) -> str:
         """Return the numbers of rows and levels, as a line of a summary."""

@@ -53,10 +53,11 @@ def scipy_density(name, rows, eta, draw):
         "logit": lambda: stats.binom.logpmf(rows.wins, rows.trials, special.expit(eta)),
         "probit": lambda: stats.bernoulli.logpmf(rows.passed, special.ndtr(eta)),
         "poisson": lambda: stats.poisson.logpmf(rows["count"], np.exp(eta)),
+        "nested counts": lambda: stats.poisson.logpmf(rows["count"], np.exp(eta)),
         "negative binomial": lambda: stats.nbinom.logpmf(
             rows["count"], draw["shape"], draw["shape"] / (draw["shape"] + np.exp(eta))
         ),
-    }[name]()
+    }[name.removesuffix(" cells")]()
 
 
 @pytest.mark.parametrize("name", COUNTS)
@@ -67,7 +68,7 @@ def test_the_other_likelihoods_are_scipys(name):
     assert_allclose([ours, *problem.total_log_likelihood(draw)], expected, rtol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["sampled", "logit", "slopes"])
+@pytest.mark.parametrize("name", ["sampled", "logit", "slopes", "nested counts"])
 def test_the_guided_coordinates_leave_the_density_unchanged(name):
     """Both forms, divided by their Jacobians, must be one density of the named values."""
     problem = MODELS[name].bind(ROWS.iloc[:90])
@@ -157,6 +158,30 @@ def test_a_left_out_unit_of_counts_has_its_effect_integrated(name, unit, column)
     assert_allclose(ours, np.log(expected), atol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["probit", "nested counts"])
+def test_a_row_of_counts_can_be_predicted_from_the_rest_of_its_level(name):
+    rows = ROWS.assign(count=ROWS["count"].where(ROWS.row != 1, 400))  # far from its level's others
+    problem = COUNTS[name].bind(rows)
+    density = Density(problem.program)
+    draw = named_at(problem, density, density.point(problem.program.inits[0]))
+    structure, finest = problem.structure, problem.plan.sampled[-1]
+    eta, _ = dense(structure, Sample.of(draw, structure), [finest])
+    sd, chosen, expected = draw[finest.sd_names[0]][0], np.arange(0, 150, 7) + 1, []
+    effects = np.linspace(-12 * sd, 12 * sd, 4001)[:, None]
+    for row in chosen:
+        at = finest.codes == finest.codes[row]
+        logs = scipy_density(name, rows[at], eta[at] + effects, draw)
+        without = logs[:, np.flatnonzero(at) != row].sum(axis=1) - (effects[:, 0] / sd) ** 2 / 2
+        whole = without + logs[:, at[:row].sum()]
+        expected.append(special.logsumexp(whole) - special.logsumexp(without))
+    assert_allclose(problem.steadier_log_likelihood(draw, chosen)[0], expected, atol=1e-3)
+
+
+def test_rows_that_share_their_predictors_cost_as_much_as_one():
+    model = COUNTS["negative binomial cells"]
+    assert model.bind(ROWS).program.data["N"] == len(ROWS.groupby(["f", "rater"]))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_programs_are_readable_and_hold_nothing_from_the_data(name):
     assert_readable(MODELS[name].stan_code(ROWS))
@@ -172,6 +197,7 @@ def test_programs_are_readable_and_hold_nothing_from_the_data(name):
         COUNTS["logit"],
         COUNTS["probit"],
         COUNTS["negative binomial"],
+        COUNTS["nested counts"],
     ],
     ids=lambda model: model.formula,
 )

@@ -27,7 +27,9 @@ MAX_DRAWS = 10_000
 MAX_GRADIENTS = 3_000_000  # about 100 times what a well-behaved model takes
 MAX_DIVERGENT_SHARE = 0.001
 
-_ACCEPTANCE_LADDER = (0.8, 0.95, 0.99)
+# A short warm-up overshoots its target: aiming at 0.7, it ends near Stan's usual 0.8.
+_SHORT_ACCEPTANCE = 0.7
+_CAUTIOUS_ACCEPTANCES = (0.9, 0.95, 0.99)
 _MAX_HESSIAN = 2500
 _SHORT_WARMUP, _FULL_WARMUP = 100, 500
 _LIMITS = {"seed": (0, 2**63), "chains": (1, 64), "draws": (4, 10**6), "warmup": (0, 10**6)}
@@ -166,6 +168,7 @@ class Sampler:
                 starts = scatter(density, mode.point, noise @ mode.root.T)
                 if given is not None and given >= 150:
                     return starts, self._adaptable(tuning), given
+                tuning = replace(tuning, target_accept=_SHORT_ACCEPTANCE)
                 return starts, tuning, _SHORT_WARMUP if given is None else given
         tuning = Tuning(inv_metric=np.ones(density.size), step_size=0.1)
         starts = scatter(density, points[0], 0.3 * noise)
@@ -254,7 +257,7 @@ class Sampler:
 
     def _more_cautious(self, chains: Chains, draws: int) -> Tuning | None:
         """Return a tuning with smaller steps, if the chains diverged and one is left to try."""
-        higher = [each for each in _ACCEPTANCE_LADDER if each > chains.tuning.target_accept]
+        higher = [each for each in _CAUTIOUS_ACCEPTANCES if each > chains.tuning.target_accept]
         if not (higher and chains.statistic("diverging").any()):
             return None
         if not self._affordable(chains, 2 * draws):

@@ -159,21 +159,17 @@ class Sampler:
         density, given = self.density, self.settings.warmup
         points = starting_points(density)
         noise = self.rng.standard_normal((self.settings.chains, density.size))
-        if density.program.start_at_mode and density.size <= _MAX_HESSIAN:
-            mode = find_mode(density, points)
-            if mode.found:
-                dense = density.size <= density.program.dense_up_to
-                metric = mode.covariance if dense else np.square(mode.root).sum(axis=1)
-                tuning = Tuning(inv_metric=metric, step_size=0.5, max_depth=8)
-                starts = scatter(density, mode.point, noise @ mode.root.T)
-                if given is not None and given >= 150:
-                    return starts, self._adaptable(tuning), given
-                tuning = replace(tuning, target_accept=_SHORT_ACCEPTANCE)
-                return starts, tuning, _SHORT_WARMUP if given is None else given
-        tuning = Tuning(inv_metric=np.ones(density.size), step_size=0.1)
-        starts = scatter(density, points[0], 0.3 * noise)
-        full = _FULL_WARMUP // (2 if density.program.costly else 1)
-        return starts, tuning, full if given is None else given
+        if (known := self._approximation(points, noise)) is None:
+            tuning = Tuning(inv_metric=np.ones(density.size), step_size=0.1)
+            full = _FULL_WARMUP // (2 if density.program.costly else 1)
+            starts = scatter(density, points[0], 0.3 * noise)
+            return starts, tuning, full if given is None else given
+        starts, metric = known
+        tuning = Tuning(inv_metric=metric, step_size=0.5, max_depth=8)
+        if given is not None and given >= 150:
+            return starts, self._adaptable(tuning), given
+        tuning = replace(tuning, target_accept=_SHORT_ACCEPTANCE)
+        return starts, tuning, _SHORT_WARMUP if given is None else given
 
     def extend(self, run: Run, draws: int) -> Run:
         """Return `run` with `draws` more in each chain."""
@@ -206,6 +202,21 @@ class Sampler:
         recent = self.density.unconstrain(chains.values[:, -4:])
         usable = [points[np.isfinite(points[:, 0])] for points in recent]
         return np.array([p[-1] if len(p) else starting_points(self.density)[0] for p in usable])
+
+    def _approximation(self, points: list[Array], noise: Array) -> tuple[Array, Array] | None:
+        """Return starting points and a metric from a normal approximation, if there is one."""
+        density, program = self.density, self.density.program
+        if program.inv_metric is not None:
+            variances = np.asarray(program.inv_metric)
+            return scatter(density, points[0], noise * np.sqrt(variances)), variances
+        if not program.start_at_mode or density.size > _MAX_HESSIAN:
+            return None
+        mode = find_mode(density, points)
+        if not mode.found:
+            return None
+        dense = density.size <= program.dense_up_to
+        metric = mode.covariance if dense else np.square(mode.root).sum(axis=1)
+        return scatter(density, mode.point, noise @ mode.root.T), metric
 
     def _warm_up(self, starts: Array, tuning: Tuning, warmup: int, draws: int) -> Chains:
         kind = "dense" if tuning.inv_metric.ndim == 2 else "diagonal"

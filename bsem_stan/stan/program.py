@@ -11,6 +11,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from bsem_stan._types import Array
+
 
 @dataclass(frozen=True, kw_only=True)
 class Program:
@@ -24,6 +26,8 @@ class Program:
             start around the highest mode that any of them leads to.
         start_at_mode: Whether a normal approximation at the mode describes the
             posterior. It does not where group effects are parameters, for example.
+        inv_metric: The unconstrained parameters' rough posterior variances, where the family
+            knows them. The chains then start around the first of `inits`, with no search.
         costly: Whether a gradient costs so much that sampling should begin with a shorter run.
         dense_up_to: The most parameters for which a dense metric repays its cost. It is
             higher where many parameters move together along straight lines.
@@ -36,6 +40,7 @@ class Program:
     data: Mapping[str, Any]
     inits: tuple[Mapping[str, Any], ...]
     start_at_mode: bool = True
+    inv_metric: Array | None = None
     costly: bool = False
     dense_up_to: int = 250
     walled: bool = False
@@ -47,7 +52,8 @@ class Program:
         All powers share their coordinates, which need not be those of this program.
         """
         base = self.plain or self
-        return replace(base, data={**base.data, "likelihood_power": float(power)})
+        data = {**base.data, "likelihood_power": float(power)}
+        return replace(base, data=data, inv_metric=None)
 
 
 def plain_values(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """What a model family tells the core about one model on one data set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,10 @@ class Problem(ABC):
 
         Covariates, groups and missing cells stay; latent variables are drawn anew.
         """
+
+    def pointwise(self, draws: Draws) -> Callable[[slice], Array]:
+        """Return `log_likelihood` at these draws, for a family to do their share of it once."""
+        return partial(self.log_likelihood, draws)
 
     def units(self) -> tuple[str, Array]:
         """Return what cross-validation leaves out, and how often each such unit occurs."""

@@ -118,10 +118,9 @@ def _squeezed(key: str) -> str:
 def _keys(row: Row) -> Iterator[list[str]]:
     """Yield the keys that name a row, most specific first, each in all its spellings."""
     names = [parameter_name(row.lhs, row.op, row.rhs)]
-    block = row.name.removeprefix(names[0])
     if row.op == "~~":
         names.append(parameter_name(row.rhs, row.op, row.lhs))
-    yield [name + block for name in names]
+    yield [name + row.suffix for name in names]
     yield names
     if row.label and not row.label.startswith(".p"):
         yield [row.label]

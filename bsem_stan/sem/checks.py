@@ -12,19 +12,14 @@ from bsem_stan.errors import ModelError
 from bsem_stan.inference.draws import describe
 from bsem_stan.priors import LKJ, InverseWishart
 from bsem_stan.sem.covariances import Block
-from bsem_stan.sem.matrices import diagonal, layouts
+from bsem_stan.sem.likelihood import wishart_root
+from bsem_stan.sem.matrices import correlation, layouts, transposed
 from bsem_stan.sem.rows import Row
-from bsem_stan.sem.syntax import parameter_name
 
 if TYPE_CHECKING:
     from bsem_stan.sem.fit import SEMFit
 
 _DRAWS = 1000
-
-
-def _suffix(row: Row) -> str:
-    """Return what a row's name says of its group and level."""
-    return row.name.removeprefix(parameter_name(row.lhs, row.op, row.rhs))
 
 
 def r_squared(fit: "SEMFit") -> pd.DataFrame:
@@ -35,7 +30,7 @@ def r_squared(fit: "SEMFit") -> pd.DataFrame:
     chosen = [
         i for i, row in enumerate(rows) if row.is_variance and (row.lhs, row.level) in outcomes
     ]
-    names = [rows[index].lhs + _suffix(rows[index]) for index in chosen]
+    names = [rows[index].lhs + rows[index].suffix for index in chosen]
     return describe(1 - fit.standardised_draws[:, chosen], names)
 
 
@@ -63,7 +58,7 @@ def omega(fit: "SEMFit") -> pd.DataFrame:
             key = np.sign(np.median(with_latents[:, items, column], axis=0))
             shared = with_latents[:, items, column] @ key
             total = covariance[:, items][:, :, items] @ key @ key
-            shares[factor + _suffix(rows[0])] = shared**2 / (total * latent[:, column, column])
+            shares[factor + rows[0].suffix] = shared**2 / (total * latent[:, column, column])
     return describe(np.column_stack(list(shares.values())), shares)
 
 
@@ -138,12 +133,9 @@ def _matrix_correlations(block: Block, count: int, rng: np.random.Generator) -> 
     size, prior = block.size, block.prior
     # The correlations of a Wishart matrix with 2 eta + size - 1 degrees of freedom are LKJ.
     df = prior.df if isinstance(prior, InverseWishart) else 2 * prior.eta + size - 1  # type: ignore[union-attr]
-    steps = np.arange(size)
-    root = np.tril(rng.standard_normal((count, size, size)))
-    root[:, steps, steps] = np.sqrt(rng.chisquare(df - steps, (count, size)))
-    matrices: Array = root @ root.swapaxes(1, 2)
+    root = wishart_root(rng.standard_normal((count, size, size)), df, rng)
+    matrices = transposed(root) @ root
     if not isinstance(prior, LKJ):
         matrices = np.linalg.inv(matrices)
-    sd = np.sqrt(diagonal(matrices))
     first, second = np.triu_indices(size, 1)
-    return matrices[:, first, second] / (sd[:, first] * sd[:, second])
+    return correlation(matrices)[:, first, second]

@@ -1,6 +1,6 @@
 """A single-level model of continuous items, bound to data."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,11 +10,11 @@ import pandas as pd
 from bsem_stan._types import Array
 from bsem_stan.errors import DataError
 from bsem_stan.inference.draws import Draws
+from bsem_stan.sem.casewise import Casewise
 from bsem_stan.sem.centring import NormalProblem
 from bsem_stan.sem.fit_indices import Discrepancies, independence_excess, index_table
 from bsem_stan.sem.identification import count_moments
 from bsem_stan.sem.likelihood import (
-    casewise_log_likelihood,
     chunks,
     complete,
     log_likelihood,
@@ -26,13 +26,14 @@ from bsem_stan.sem.matrices import (
     Implied,
     Layout,
     Matrices,
-    diagonal,
+    correlation,
     row_values,
     times,
     transposed,
 )
 from bsem_stan.sem.patterns import Patterns
 from bsem_stan.sem.program import ProgramWriter
+from bsem_stan.sem.rows import block_suffix
 from bsem_stan.sem.sample import Cases, Sample, select_cases
 from bsem_stan.stan.program import Program
 
@@ -96,9 +97,24 @@ class ContinuousProblem(NormalProblem):
         return pd.DataFrame(np.vstack(tables), columns=items)
 
     def log_likelihood(self, draws: Draws, units: slice) -> Array:
-        cases = self.cases
-        part = replace(cases, y=cases.y[units], x=cases.x[units], group=cases.group[units])
-        return casewise_log_likelihood(replace(self.sample, cases=part), self.implied(draws))
+        return self.pointwise(draws)(units)
+
+    def pointwise(self, draws: Draws) -> Callable[[slice], Array]:
+        cases, values = self.cases, draws.matrix()
+        groups = [
+            Casewise(group, self.layout.matrices(values, index).implied)
+            for index, group in enumerate(self.sample.groups)
+        ]
+
+        def of_cases(units: slice) -> Array:
+            y, x, group = cases.y[units], cases.x[units], cases.group[units]
+            result = np.empty((len(y), len(values)))
+            for index in np.unique(group):
+                rows = group == index
+                result[rows] = groups[index](y[rows], x[rows])
+            return result.T
+
+        return of_cases
 
     def total_log_likelihood(self, draws: Draws) -> Array:
         return log_likelihood(self.sample, self.implied(draws))
@@ -153,9 +169,8 @@ class ContinuousProblem(NormalProblem):
             ]
             observed = sample.saturated[index].implied.covariance
             covariances = (observed, implied.covariance, np.concatenate(replicated))
-            suffix = f" [{table.groups[index]}]" if table.n_groups > 1 else ""
             observed, expected, copies = map(correlation, covariances)
-            yield suffix, table.items, observed, expected, copies
+            yield block_suffix(table.groups, index), table.items, observed, expected, copies
 
     def factor_draws(
         self, draws: Draws, frame: pd.DataFrame, rng: np.random.Generator | None
@@ -171,12 +186,6 @@ class ContinuousProblem(NormalProblem):
                 latents = case_latents(self.layout.matrices(values, index), data, rng)
                 result[kept[rows]] = latents[:, :factors]
             yield result
-
-
-def correlation(covariance: Array) -> Array:
-    """Return each covariance matrix of a stack as correlations."""
-    sd = np.sqrt(diagonal(covariance))
-    return covariance / (sd[..., :, None] * sd[..., None, :])
 
 
 def case_latents(matrices: Matrices, data: Patterns, rng: np.random.Generator | None) -> Array:

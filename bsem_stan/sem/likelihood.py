@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bsem_stan._types import Array
-from bsem_stan.errors import DataError
 from bsem_stan.sem.matrices import Implied, diagonal, transposed
 from bsem_stan.sem.patterns import Patterns
 
@@ -131,22 +130,6 @@ def log_likelihood(sample: "Sample", implied: Sequence[Implied]) -> Array:
     return np.sum([group_log_likelihood(data, model) for data, model in pairs], axis=0)
 
 
-def casewise_log_likelihood(sample: "Sample", implied: Sequence[Implied]) -> Array:
-    """Return (..., cases) the log-likelihood of each case used, in the input's order."""
-    cases = sample.cases
-    if cases is None:
-        raise DataError("This needs each case's values, but the model was fitted to Moments.")
-    result = np.empty((*implied[0].intercept.shape[:-1], len(cases.y)))
-    for rows, model in zip(cases.members(len(implied)), implied, strict=True):
-        if not len(rows):
-            continue
-        data = Patterns.of_cases(cases.y[rows], cases.x[rows])
-        filled = (complete(*piece) for piece in chunks(data, model))
-        pieces = [-0.5 * (f.constants[..., data.pattern] + f.squares()) for f in filled]
-        result[..., rows] = _joined(pieces)
-    return result
-
-
 @dataclass(frozen=True)
 class Unrestricted:
     """A reference model at its maximum. `converged` is False if EM found no maximum."""
@@ -209,7 +192,7 @@ def saturated(
     return best
 
 
-def wishart_root(noise: Array, df: int, rng: np.random.Generator) -> Array:
+def wishart_root(noise: Array, df: float, rng: np.random.Generator) -> Array:
     """Turn square standard normal noise into rows with the cross-products of `df` such rows."""
     root, steps = np.triu(noise), np.arange(noise.shape[-1])
     root[..., steps, steps] = np.sqrt(rng.chisquare(df - steps, noise.shape[:-1]))

@@ -35,6 +35,12 @@ def diagonal(matrices: Array) -> Array:
     return np.diagonal(matrices, axis1=-2, axis2=-1)
 
 
+def correlation(covariance: Array) -> Array:
+    """Return each covariance matrix of a stack as correlations."""
+    sd = np.sqrt(diagonal(covariance))
+    return covariance / (sd[..., :, None] * sd[..., None, :])
+
+
 def times(matrices: Array, vectors: Array) -> Array:
     """Return each matrix of a stack times its vector."""
     return (matrices @ vectors[..., None])[..., 0]

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bsem_stan.errors import suggestion
 from bsem_stan.sem.expressions import Expression
-from bsem_stan.sem.syntax import Syntax
+from bsem_stan.sem.syntax import Syntax, parameter_name
 from bsem_stan.sem.tokens import Token
 
 LEVELS = ("within", "between")
@@ -50,6 +50,11 @@ class Row:
     def is_variance(self) -> bool:
         """Whether the row is a variance or a residual variance."""
         return self.op == "~~" and self.lhs == self.rhs
+
+    @property
+    def suffix(self) -> str:
+        """What the name says of the row's group and level."""
+        return self.name.removeprefix(parameter_name(self.lhs, self.op, self.rhs))
 
 
 @dataclass(frozen=True)

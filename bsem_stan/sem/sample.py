@@ -10,10 +10,11 @@ import numpy as np
 import pandas as pd
 
 from bsem_stan._types import Array
+from bsem_stan.data.tables import require_variation
 from bsem_stan.errors import DataError, ModelError, listed
 from bsem_stan.sem.derivatives import Weight
 from bsem_stan.sem.likelihood import Unrestricted, complete, independence, invert, saturated
-from bsem_stan.sem.matrices import CovariateMoments, Implied
+from bsem_stan.sem.matrices import CovariateMoments, Implied, correlation
 from bsem_stan.sem.patterns import Patterns
 from bsem_stan.sem.rows import ParameterTable
 
@@ -170,8 +171,7 @@ class Sample:
         for given in tables:
             table.check_columns(given.cov.columns)
             cov = given.cov.loc[names, names].to_numpy()
-            sd = np.sqrt(np.diag(cov))
-            if np.linalg.eigvalsh(cov / np.outer(sd, sd))[0] < -1e-10:
+            if np.linalg.eigvalsh(correlation(cov))[0] < -1e-10:
                 raise DataError(
                     "The covariance matrix is not positive definite, so no data can have "
                     "produced it. Look for a typing error, or for pairwise deletion."
@@ -300,23 +300,16 @@ def where(table: ParameterTable, group: int) -> str:
 
 def check_variation(names: Sequence[str], columns: Sequence[Array], place: str) -> None:
     """Raise a `DataError` for the first column that is empty or constant."""
-    for name, column in zip(names, columns, strict=True):
-        if not len(column):
-            raise DataError(f"No usable rows are left{place}. Look at the missing values.")
-        low, high = np.fmin.reduce(column), np.fmax.reduce(column)
-        if not low < high:
-            problem = "has no values" if np.isnan(low) else "is constant"
-            raise DataError(
-                f"The column {name!r} {problem}{place} among the rows used. "
-                "Leave it out of the model."
-            )
+    if not all(map(len, columns)):
+        raise DataError(f"No usable rows are left{place}. Look at the missing values.")
+    table = pd.DataFrame(dict(zip(names, columns, strict=True)), copy=False)
+    require_variation(table, f"{place} among the rows used")
 
 
 def check_independent(names: Sequence[str], scatter: Array, place: str) -> None:
     """Raise a `DataError` that names the columns of which one is a combination of the others."""
     varying = np.flatnonzero(np.diag(scatter) > 0)
-    sd = np.sqrt(np.diag(scatter)[varying])
-    values, vectors = np.linalg.eigh(scatter[np.ix_(varying, varying)] / np.outer(sd, sd))
+    values, vectors = np.linalg.eigh(correlation(scatter[np.ix_(varying, varying)]))
     if len(values) and values[0] < 1e-11:
         involved = [names[index] for index in varying[np.abs(vectors[:, 0]) > 1e-4]]
         raise DataError(

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -127,6 +128,24 @@ def test_a_cache_that_cannot_be_written_is_named(counted_builds, tmp_path):
     (tmp_path / "programs").touch()
     with pytest.raises(bs.EngineError, match="BSEM_STAN_HOME"):
         compile_cache.executable("model {}", toolchain.Toolchain(tmp_path, (2, 39, 0)))
+
+
+def test_a_read_only_cache_serves_what_it_has_and_names_the_remedy(counted_builds, monkeypatch):
+    with tempfile.TemporaryDirectory() as home:
+        monkeypatch.setenv("BSEM_STAN_HOME", home)
+        found = toolchain.Toolchain(Path(home), (2, 39, 0))
+        binary = compile_cache.executable("model {}", found)
+        for path in (Path(home), *Path(home).rglob("*")):
+            path.chmod(0o555)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root may write anywhere
+        try:
+            assert compile_cache.executable("model {}", found) == binary
+            with pytest.raises(bs.EngineError, match=r"(?s)Permission denied.*BSEM_STAN_HOME"):
+                compile_cache.executable("model { }", found)
+        finally:
+            os.seteuid(user)
+    assert len(counted_builds) == 1
 
 
 def test_without_cmdstan_the_embedded_engine_runs(tmp_path, monkeypatch):

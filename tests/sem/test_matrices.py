@@ -7,6 +7,7 @@ from support import dataset
 
 from bsem_stan.errors import DataError
 from bsem_stan.sem import likelihood
+from bsem_stan.sem.casewise import Casewise
 from bsem_stan.sem.matrices import Layout, row_values, std_all
 from bsem_stan.sem.ml import Objective, estimate
 from bsem_stan.sem.sample import Moments
@@ -51,7 +52,10 @@ def test_the_likelihood_is_the_normal_density_of_what_is_observed(holed, monkeyp
         model, seen = implied[group][2], ~np.isnan(y)
         mean, cov = model.intercept + model.slope @ x, model.covariance[np.ix_(seen, seen)]
         expected.append(stats.multivariate_normal.logpdf(y[seen], mean[seen], cov))
-    np.testing.assert_allclose(likelihood.casewise_log_likelihood(sample, implied)[2], expected)
+    for index, rows in enumerate(sample.cases.members(2)):
+        casewise = Casewise(sample.groups[index], implied[index])
+        found = casewise(sample.cases.y[rows], sample.cases.x[rows])
+        np.testing.assert_allclose(found[:, 2], np.array(expected)[rows])
     np.testing.assert_allclose(likelihood.log_likelihood(sample, implied)[2], sum(expected))
 
 

@@ -259,7 +259,8 @@ def _by_block(problem: Problem, draws: Draws, score: Callable[[Array], Any]) -> 
     """Return `score` of the log-likelihood by draw and unit, taken a block of units at a time."""
     blocks = _blocks(len(problem.units()[1]), draws)
     with one_blas_thread():
-        return np.hstack([score(problem.log_likelihood(draws, block)) for block in blocks])
+        of_units = problem.pointwise(draws)
+        return np.hstack([score(of_units(block)) for block in blocks])
 
 
 def _unconverged(fit: Fit[Any]) -> tuple[str, ...]:

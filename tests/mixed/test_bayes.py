@@ -222,6 +222,31 @@ def test_leaving_out_a_group_matches_refitting_without_it():
     assert by_group.elpd_i[0] == pytest.approx(special.logsumexp(logs) - np.log(1000), abs=0.08)
 
 
+def test_an_influential_row_of_counts_matches_refitting_without_it():
+    rows = simulated(60).assign(visit=np.arange(60) // 3)
+    rows["count"] = np.random.default_rng(1).poisson(8 * (1 + rows.visit % 5))
+    rows.loc[0, "count"] = 45
+    priors = {"Intercept": bs.Normal(3, sd=2), "group_sd": bs.HalfNormal(sd=1)}
+    model = bs.Mixed("count ~ 1 + (1 | visit)", family="poisson", priors=priors)
+    found = model.fit(rows, seed=1).loo()
+    assert found.reliable
+
+    # The row lies far beyond any draw of its level's effect, so that goes on a grid.
+    mean, sd = model.fit(rows[1:], seed=2).draws.matrix().T[..., None]
+    eta = np.linspace(0, 5, 200)
+    rest = stats.norm.logpdf(eta, mean, sd)
+    rest += stats.poisson.logpmf(rows["count"].to_numpy()[1:3, None], np.exp(eta)).sum(axis=0)
+    densities = special.softmax(rest, axis=1) @ stats.poisson.pmf(45, np.exp(eta))
+    error = np.sqrt(2 / 1000) * densities.std() / densities.mean()
+    assert found.elpd_i[0] == pytest.approx(np.log(densities.mean()), abs=4 * error)
+
+
+def test_a_comparison_says_when_dic_is_conditional():
+    plain = bs.Mixed("cbind(incidence, size - incidence) ~ 1", family="binomial")
+    table = bs.compare({"herds": fitted("cbpp"), "plain": plain.fit(dataset("cbpp"), seed=1)})
+    assert any("sampled effects of 'herds'," in note for note in table.attrs["notes"])
+
+
 @pytest.mark.parametrize("name", ["pastes", "cbpp"])
 def test_a_loaded_fit_gives_the_same_results(name, tmp_path):
     fit = fitted(name)

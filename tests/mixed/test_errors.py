@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from mixed_support import simulated
 
@@ -63,6 +64,12 @@ def test_bad_data_are_refused_before_any_program(formula, options, message):
 def test_fit_ml_refuses_what_it_cannot_estimate(model, options, message):
     with pytest.raises((bs.DataError, bs.ModelError), match=message):
         model.fit_ml(ROWS, **options)
+
+
+def test_too_many_sampled_effects_are_refused():
+    rows = {"y": np.arange(100_001) % 3, "id": np.arange(100_001)}
+    with pytest.raises(bs.DataError, match="100,001 effects of 'id', and the limit is 100,000"):
+        bs.Mixed("y ~ (1 | id)", family="poisson").fit(rows)
 
 
 def test_an_unknown_term_lists_the_known_ones():

@@ -34,7 +34,7 @@ def rank_correlation(first: Array, second: Array, count: Array) -> float:
     seen = ~np.isnan(first + second)
     if not seen.any():
         return 0.0
-    ranks = np.column_stack([share_below(x[seen], x[seen], count[seen]) for x in (first, second)])
+    ranks = np.column_stack([share_below(x, x, count[seen]) for x in (first[seen], second[seen])])
     mean, sd = mean_and_sd(ranks, count[seen])
     covariance = np.average((ranks - mean).prod(axis=1), weights=count[seen])
     return float(covariance / sd.prod()) if sd.min() > 1e-12 else 0.0

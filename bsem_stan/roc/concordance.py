@@ -23,9 +23,12 @@ def share_below(values: Array, others: Array, weights: Array | None = None) -> A
     """Return the weighted share of `others` under each value, a tie counting half."""
     order = np.argsort(others)
     cumulative = np.cumsum(np.r_[0, np.ones(len(others)) if weights is None else weights[order]])
-    under = np.searchsorted(others[order], values, side="left")
-    through = np.searchsorted(others[order], values, side="right")
-    return (cumulative[under] + cumulative[through]) / (2 * cumulative[-1])
+    # Searching for values in order is several times as fast on large samples.
+    rising = order if values is others else np.argsort(values)
+    under, through = (others[order].searchsorted(values[rising], x) for x in ("left", "right"))
+    shares = np.empty(len(values))
+    shares[rising] = (cumulative[under] + cumulative[through]) / (2 * cumulative[-1])
+    return shares
 
 
 def delong(score: Array, cases: Array, non_cases: Array) -> Concordance:

@@ -24,13 +24,14 @@ from bsem_stan.roc.identification import Identification, identify
 from bsem_stan.roc.likelihood import Classes, binormal, in_blocks, log_joint, prior_log_odds
 from bsem_stan.roc.problem import BROCProblem
 from bsem_stan.roc.study import People
+from bsem_stan.workflow.simulation import MAX_REPLICATIONS, require_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Covariates = Mapping[str, Any] | None
 _ESTIMATES = ["mean", "median", "sd", "lower", "upper"]
-_DRAWS_FOR_ROWS = 4000
+_DRAWS_FOR_ROWS, _REPLICATES = 4000, 500
 
 
 class BROCFit(Fit[BROCProblem]):
@@ -211,12 +212,17 @@ class BROCFit(Fit[BROCProblem]):
         by_row = pd.concat(tables, ignore_index=True).reindex(pattern).set_axis(index)
         return self._shown(by_row)
 
-    def predictive_check(self, replicates: int = 500) -> pd.DataFrame:
+    def predictive_check(self, replicates: int | None = None) -> pd.DataFrame:
         """Return statistics of the data beside those of data simulated from the posterior.
 
         `p` is the share of replicates above the observed value; near 0 or 1, the model fails.
+        By default there are 500 replicates, and down to 100 for a large sample of markers.
         """
-        classes = self.classes.thinned(replicates)
+        if replicates is None:
+            classes = self.classes.for_rows(self.n if self.model.markers else 1, _REPLICATES)
+        else:
+            require_count("replicates", replicates, MAX_REPLICATIONS)
+            classes = self.classes.thinned(replicates)
         return predictive_check(self.problem.study, classes, self.rng("predictive check"))
 
     def plot_curve(self, *, at: Covariates = None, ax: "Axes | None" = None) -> "Axes":

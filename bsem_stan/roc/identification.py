@@ -80,7 +80,7 @@ class Identification:
 
 def identify(study: Study, parameters: Parameters, classes: Classes) -> Identification:
     """Judge whether a posterior describes two real classes."""
-    classes = classes.for_rows(len(study.count), _DRAWS)
+    classes = classes.thinned(_DRAWS)
     average = study.average_covariates
     aucs = [binormal(study, classes, m, average).auc() for m in range(len(study.markers))]
     needed = int((parameters.table["prior"] != "").sum())
@@ -95,6 +95,7 @@ def identify(study: Study, parameters: Parameters, classes: Classes) -> Identifi
 
     aucs += list((1 + np.diff(classes.positive_rate, axis=1)[:, 0].T) / 2)  # the tests'
     intervals = np.quantile(aucs, [0.025, 0.975], axis=1).T
+    study = study.thinned()
     score, case_chance = _two_class_score(study, classes, needed)
     identified, reason, gain = _against_one_class(
         study, score, intervals[:, 0], _spread_out(study, case_chance), len(informed)
@@ -118,6 +119,7 @@ def _by_diagnosis(study: Study, classes: Classes, aucs: list[Array], size: int) 
             leaning.append(marker.name)
     if not leaning:
         return Identification(True, reason, {})
+    study = study.thinned()
     gain = _two_class_score(study, classes, size)[0] - _rival_score(study)
     doubt = (
         "its AUC leans on the unverified people, whose results the model fits poorly "
@@ -230,7 +232,7 @@ def _against_one_class(
     if gain < margin:
         reason += (
             f". These data cannot rule out a continuum of severity ({figure}), under which "
-            "the estimates would be too high"
+            "the estimates may be too high"
         )
     return True, reason, gain
 

@@ -12,7 +12,7 @@ from bsem_stan.roc.marker import log_normal_mass
 from bsem_stan.roc.study import People, Study
 
 _BLOCK = 100_000
-_MOST_CELLS, _FEWEST_DRAWS = 20_000_000, 200
+_MOST_CELLS, _FEWEST_DRAWS = 20_000_000, 100
 
 
 @dataclass(frozen=True, eq=False)

@@ -60,6 +60,8 @@ class BROCProblem(Problem):
             *layout.risk_scaling.columns(study.risk_design.names),
             *layout.marker_scaling.columns(study.covariate_names),
         ]
+        if self.program.data["N"] < len(study.count):
+            lines.append("Each narrow bin of scores enters as two weighted rows, its Gauss rule.")
         return lines + [
             f"{name} enters as ({name} - {center:.6g}) / {scale:.6g}"
             for name, center, scale in dict.fromkeys(scaled)
@@ -80,9 +82,9 @@ class BROCProblem(Problem):
         locations = dict(self.layout.in_force)
         kinds = ("sd[", "variance[", "precision[", "log_sd_ratio[")
         spreads = {key: locations.pop(key) for key in list(locations) if key.startswith(kinds)}
-        return locations, spreads | {
-            "correlation": self.layout.lkj
-        } if self.study.model.marker_blocks else spreads
+        if self.study.model.marker_blocks:
+            spreads["correlation"] = self.layout.lkj
+        return locations, spreads
 
     def units(self) -> tuple[str, Array]:
         """Return how many people each unit of `log_likelihood` stands for."""

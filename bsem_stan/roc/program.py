@@ -7,10 +7,11 @@ import numpy as np
 from scipy.special import logit
 
 from bsem_stan._types import Array
+from bsem_stan.roc.condensing import condensed
 from bsem_stan.roc.likelihood import correlated_patterns
 from bsem_stan.roc.marker import OPEN_END, Marker, mean_and_sd
 from bsem_stan.roc.parameters import Parameters
-from bsem_stan.roc.study import Study
+from bsem_stan.roc.study import MANY_ROWS, People, Study
 from bsem_stan.stan.program import Program, render
 
 # One normal class split in two leaves 36% of its variance unexplained, and a flat one 25%.
@@ -21,21 +22,22 @@ _STARTING_PREVALENCES = (0.2, 0.7)
 
 def build(study: Study, parameters: Parameters) -> Program:
     """Return the program: the short one of the classic model, or the general one."""
-    model, vectors = study.model, parameters.vectors
+    model, vectors, people = study.model, parameters.vectors, condensed(study)
     data: dict[str, Any] = {"likelihood_power": 1.0}
     for vector in filter(None, vectors.values()):
         data |= vector.data
-    starts = _starts(study, parameters)
-    if _is_classic(study):
+    starts = _starts(study, people, parameters)
+    costly = len(people.count) > MANY_ROWS
+    if _is_classic(study, people):
         covariates = bool(model.risk_predictors.columns)
         code = render("roc/classic.stan.j2", covariates=covariates, signed=model.lower, **vectors)
-        return Program(code=code, data=data | _classic_data(study, parameters), inits=starts)
+        data |= _classic_data(study, people, parameters)
+        return Program(code=code, data=data, inits=starts, costly=costly)
 
-    people = study.people
-    pooled = _overlapping(study, parameters)
-    data |= {"N": len(study.count), "count": study.count * np.isnan(people.diagnosis)}
+    pooled = _overlapping(study, people, parameters)
+    data |= {"N": len(people.count), "count": people.count * np.isnan(people.diagnosis)}
     if model.reference:
-        data["verified"] = np.array([study.count * (people.diagnosis == k) for k in (0, 1)])
+        data["verified"] = np.array([people.count * (people.diagnosis == k) for k in (0, 1)])
     if model.by_population:
         data["population"] = people.population + 1
     elif model.risk_predictors.columns:
@@ -43,11 +45,11 @@ def build(study: Study, parameters: Parameters) -> Program:
     if model.risk_predictors.offsets:
         data["risk_offset"] = people.offset
     if model.markers:
-        data |= _marker_data(study, parameters)
+        data |= _marker_data(study, people, parameters)
     if model.marker_blocks:
-        data |= _correlation_data(study, parameters)
+        data |= _correlation_data(study, people, parameters)
     if model.tests:
-        data |= _test_data(study, parameters)
+        data |= _test_data(study, people, parameters)
     code = render(
         "roc/latent_class.stan.j2",
         model=model,
@@ -59,20 +61,20 @@ def build(study: Study, parameters: Parameters) -> Program:
         **vectors,
     )
     inits = tuple(_pooled_start(start) if pooled else start for start in starts)
-    return Program(code=code, data=data, inits=inits)
+    return Program(code=code, data=data, inits=inits, costly=costly)
 
 
-def _is_classic(study: Study) -> bool:
+def _is_classic(study: Study, people: People) -> bool:
     model = study.model
     plain = not (model.by_population or model.risk_predictors.offsets or study.covariate_names)
     # The classic program has a row for each person, which is slower only if many are alike.
-    few_ties = study.count.sum() <= max(1000, 2 * len(study.count))
+    few_ties = people.count.sum() <= max(1000, 2 * len(people.count))
     one_normal = len(model.outcomes) == len(model.markers) == 1 and model.shape == "normal"
     return one_normal and model.equal_variances and plain and few_ties
 
 
-def _classic_data(study: Study, parameters: Parameters) -> dict[str, Any]:
-    people = study.people.take(np.repeat(np.arange(len(study.count)), study.count.astype(int)))
+def _classic_data(study: Study, people: People, parameters: Parameters) -> dict[str, Any]:
+    people = people.take(np.repeat(np.arange(len(people.count)), people.count.astype(int)))
     (marker,) = study.markers
     data: dict[str, Any] = {
         "N": len(people.count),
@@ -95,13 +97,11 @@ def _classic_data(study: Study, parameters: Parameters) -> dict[str, Any]:
     return data
 
 
-def _marker_data(study: Study, parameters: Parameters) -> dict[str, Any]:
+def _marker_data(study: Study, people: People, parameters: Parameters) -> dict[str, Any]:
     """Return the markers' distinct entries, one marker after another, and each row's entry."""
-    covariates = parameters.marker_scaling.apply(study.people.covariates)
+    covariates = parameters.marker_scaling.apply(people.covariates)
     pieces, entry, log_unit = [], [], 0.0
-    for marker, values, stepped in zip(
-        study.markers, study.people.scores.T, study.stepped, strict=True
-    ):
+    for marker, values, stepped in zip(study.markers, people.scores.T, study.stepped, strict=True):
         seen = ~np.isnan(values)
         distinct, place = np.unique(np.c_[values, covariates][seen], axis=0, return_inverse=True)
         entry.append(np.full(len(values), len(distinct) + 1))
@@ -111,7 +111,7 @@ def _marker_data(study: Study, parameters: Parameters) -> dict[str, Any]:
         opening = OPEN_END * np.sign(ends) * np.isinf(ends)
         pieces.append(np.c_[marker.standard(distinct[:, 0]), closed, opening, distinct[:, 1:]])
         widths = marker.log_width(values) if stepped else math.log(marker.scale)
-        log_unit += (study.count * widths)[seen].sum()
+        log_unit += (people.count * widths)[seen].sum()
     entries, sizes = np.vstack(pieces), np.array([len(piece) for piece in pieces])
     data = {
         "M": len(pieces),
@@ -132,11 +132,11 @@ def _marker_data(study: Study, parameters: Parameters) -> dict[str, Any]:
     return data
 
 
-def _correlation_data(study: Study, parameters: Parameters) -> dict[str, Any]:
+def _correlation_data(study: Study, people: People, parameters: Parameters) -> dict[str, Any]:
     data: dict[str, Any] = {"lkj_eta": parameters.lkj.eta}
     for number, block in enumerate(study.model.marker_blocks, 1):
         data |= {f"M_block_{number}": len(block), f"block_{number}": block + 1}
-    rows, seen = zip(*correlated_patterns(study, study.people.scores), strict=True)
+    rows, seen = zip(*correlated_patterns(study, people.scores), strict=True)
     sizes = np.array(list(map(len, rows)))
     return data | {
         "C": len(rows),
@@ -148,8 +148,8 @@ def _correlation_data(study: Study, parameters: Parameters) -> dict[str, Any]:
     }
 
 
-def _test_data(study: Study, parameters: Parameters) -> dict[str, Any]:
-    results, pairs = study.people.results, study.model.test_pairs
+def _test_data(study: Study, people: People, parameters: Parameters) -> dict[str, Any]:
+    results, pairs = people.results, study.model.test_pairs
     data: dict[str, Any] = {"positive": results == 1, "negative": results == 0}
     if not study.anchored:
         data["log_ordered_mass"] = parameters.log_ordered_mass()
@@ -166,7 +166,7 @@ def _test_data(study: Study, parameters: Parameters) -> dict[str, Any]:
     return data
 
 
-def _overlapping(study: Study, parameters: Parameters) -> bool:
+def _overlapping(study: Study, people: People, parameters: Parameters) -> bool:
     """Return whether to sample the pooled mean and SD in place of the non-cases'.
 
     Where a lone marker's classes overlap, the data fix only the pooled moments, and sampling
@@ -177,9 +177,9 @@ def _overlapping(study: Study, parameters: Parameters) -> bool:
     bounds = [tuple(parameters.vectors[name].bounds[:, 0]) for name in ("mu", "shift", "sigma")]
     if bounds != [(-math.inf, math.inf), (0, math.inf), (0, math.inf)]:
         return False
-    (marker,), values = study.markers, study.people.scores[:, 0]
+    (marker,), values = study.markers, people.scores[:, 0]
     straightened = (marker.straighten(values, skew) for skew in _starting_skews(study, marker))
-    return all(_best_split(scores, study.count)[1] > _GAP for scores in straightened)
+    return all(_best_split(scores, people.count)[1] > _GAP for scores in straightened)
 
 
 def _pooled_start(start: dict[str, Any]) -> dict[str, Any]:
@@ -207,9 +207,9 @@ def _best_split(values: Array, count: Array) -> tuple[float, float]:
     return 1 - below[explained.argmax()], 1 - explained.max()
 
 
-def _starts(study: Study, parameters: Parameters) -> tuple[dict[str, Any], ...]:
+def _starts(study: Study, people: People, parameters: Parameters) -> tuple[dict[str, Any], ...]:
     """Return starting values from several ways of calling the highest-scoring rows cases."""
-    people, starts = study.people, []
+    starts = []
     skew_sets = list(zip(*(_starting_skews(study, m) for m in study.markers), strict=True))
     for skews in skew_sets or [()]:
         scores = np.zeros_like(people.scores)
@@ -220,30 +220,35 @@ def _starts(study: Study, parameters: Parameters) -> tuple[dict[str, Any], ...]:
         order = np.argsort(-illness)
         from_top = np.empty(len(order))
         from_top[order] = (
-            np.cumsum(study.count[order]) - study.count[order] / 2
-        ) / study.count.sum()
-        best = [_best_split(illness, study.count)[0]] if np.ptp(illness) else []
+            np.cumsum(people.count[order]) - people.count[order] / 2
+        ) / people.count.sum()
+        best = [_best_split(illness, people.count)[0]] if np.ptp(illness) else []
         for share in (*best, *_STARTING_PREVALENCES):
             case = np.where(np.isnan(people.diagnosis), from_top < share, people.diagnosis)
-            starts.append(_start(study, parameters, scores, case, skews))
+            starts.append(_start(study, people, parameters, scores, case, skews))
     return tuple(starts)
 
 
 def _start(
-    study: Study, parameters: Parameters, scores: Array, case: Array, skews: tuple[Any, ...]
+    study: Study,
+    people: People,
+    parameters: Parameters,
+    scores: Array,
+    case: Array,
+    skews: tuple[Any, ...],
 ) -> dict[str, Any]:
-    weights = study.count * np.array([1 - case, case])
+    weights = people.count * np.array([1 - case, case])
     share = (weights[1].sum() + 1) / (weights.sum() + 2)
 
     def class_means(values: Array, fallback: float) -> Array:
         return (weights @ np.nan_to_num(values) + fallback) / (weights @ ~np.isnan(values) + 1)
 
-    means, rates = class_means(scores, 0), class_means(study.people.results, 0.5)
+    means, rates = class_means(scores, 0), class_means(people.results, 0.5)
     variances = class_means((scores - means[case.astype(int)]) ** 2, 0.1)
     directions = np.array([marker.direction for marker in study.markers])
     guesses = {
         "prevalence": share,
-        "coefficient": logit(share) * (np.ptp(study.people.risk_factors, axis=0) == 0),
+        "coefficient": logit(share) * (np.ptp(people.risk_factors, axis=0) == 0),
         "mu": means[0],
         "shift": (means[1] - means[0]) * directions,
         "sigma": np.sqrt([1 - share, share] @ variances),

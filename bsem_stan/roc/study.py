@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 # With this many verified people in each class, the diagnosis and not a constraint names them.
 _ANCHORING_ROWS = 10
-_FEWEST_PEOPLE = 5
+_FEWEST_PEOPLE, _FEWEST_SAMPLED = 5, 50
 _MOST_POPULATIONS = 1000
+_MOST_SCORES = 5_000_000  # distinct rows times markers; each takes about 2 kB in Stan
+MANY_ROWS = 20_000  # distinct ones, beyond which the work on each row is economised
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Study:
     populations: pd.Index
     risk_design: Design
     marker_design: Design
-    like: "Study | None"  # whose scales this one takes over, in calibration
+    like: "Study | None"  # whose scales this one takes over
 
     @classmethod
     def of(cls, model: "BROC", table: pd.DataFrame, like: "Study | None" = None) -> "Study":
@@ -75,6 +77,11 @@ class Study:
             )
         pattern = np.where(usable, np.cumsum(usable) - 1, -1)[pattern]
         distinct = distinct[usable]
+        if len(distinct) * len(model.markers) > _MOST_SCORES:
+            raise DataError(
+                f"The data have {len(distinct):,} distinct rows of {len(model.markers)} markers, "
+                f"and a model may have {_MOST_SCORES:,} such values. Fit a random sample of rows."
+            )
 
         def design(predictors: Predictors) -> Design:
             # Transforms such as scale() learn from every row, not from the distinct ones.
@@ -166,6 +173,17 @@ class Study:
             return self.like.anchored
         everyone = self.verified.sum() == self.count.sum()
         return bool(self.verified.min() >= (1 if everyone else _ANCHORING_ROWS))
+
+    def thinned(self) -> "Study":
+        """Return the study or, if it has many distinct rows, an even sample of its people."""
+        if len(self.count) <= MANY_ROWS:
+            return self
+        count = np.diff(np.round(np.cumsum(self.count) * MANY_ROWS / self.count.sum()), prepend=0)
+        for seen in ~np.isnan(self.outcomes(self.people).T):
+            if count[seen].sum() < _FEWEST_SAMPLED:  # a result that few people have
+                rows = np.flatnonzero(seen)
+                count[rows[:: 1 + len(rows) // (2 * _FEWEST_SAMPLED)]] = 1
+        return replace(self, distinct=self.distinct[count > 0], count=count[count > 0], like=self)
 
     def outcomes(self, people: People) -> Array:
         """Return a column for each of the model's outcomes."""

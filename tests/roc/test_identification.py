@@ -197,3 +197,14 @@ def test_labels_never_swap():
         assert draws["prevalence[pop1]"].max() < 0.1
         draws = quick(bs.BROC("score", shape="normal"), dataset("broc_sim_100"), seed=seed).draws
         assert draws["shift"].min() > 0
+
+
+def test_a_large_sample_is_judged_on_an_even_share_of_its_people():
+    rng, size = np.random.default_rng(0), 60_000
+    floor, rare = rng.random(size) < 0.25, np.arange(size) < 6
+    data = {"y": np.where(floor, 0, rng.lognormal(size=size)), "t": np.where(rare, floor, np.nan)}
+    data["t"][:2] = 0, 1
+    few = bs.BROC("y", tests="t").bind(data).study.thinned()
+    assert few.count.sum() == pytest.approx(20_000, abs=6)
+    assert few.count @ (few.people.scores[:, 0] == 0) == pytest.approx(floor.sum() / 3, abs=6)
+    assert np.isfinite(few.people.results).any()

@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from roc.roc_cases import EVERYTHING, FORMS, clinic
-from scipy import integrate
+from scipy import integrate, stats
 from support import assert_engines_agree, assert_readable
 
 import bsem_stan as bs
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.model import name_draws
 from bsem_stan.inference.plan import Sampler, Settings
+from bsem_stan.roc.condensing import condensed
 from bsem_stan.roc.likelihood import log_joint, replicate
 from bsem_stan.stan.density import Density
 from bsem_stan.stan.engines import Embedded
@@ -114,3 +115,37 @@ def test_one_program_serves_other_data_and_any_number_of_rows():
     assert small.code == large.code
     assert large.data["N"] == small.data["N"] <= 16
     assert "swab" not in small.code
+
+
+@pytest.mark.parametrize("shift", [1.5, 30])
+def test_many_values_of_one_marker_are_condensed_without_loss(shift):
+    rng, size = np.random.default_rng(0), 30_000
+    ill = rng.random(size) < 0.3
+    score = np.exp(0.1 * (rng.normal(size=size) + shift * ill))
+    data = {
+        "y": np.where(rng.random(size) < 0.01, np.nan, score),
+        "t": ill ^ (score % 0.01 < 0.001),
+    }
+    problem = bs.BROC("y", tests="t").bind(data)
+    assert problem.program.data["N"] < size / 5
+    assert len(problem.units()[1]) == size  # LOO leaves out people, not bins
+    whole, prior = Density(problem.program), Density(problem.program.powered(0))
+    points = np.array([whole.point(start) for start in problem.program.inits])
+    values, _ = problem.named_draws(whole.outputs(points), rng)
+    exact = problem.total_log_likelihood(Draws(tuple(problem.parameters.index), values[None]))
+    np.testing.assert_allclose(
+        whole.log_density(points) - prior.log_density(points), exact, atol=1e-3, rtol=0
+    )
+
+
+def test_condensing_resolves_a_narrow_class():
+    rng, size = np.random.default_rng(0), 200_000
+    score = np.where(rng.random(size) < 0.3, rng.normal(1, 0.01, size), rng.normal(size=size))
+    people = condensed(bs.BROC("y", shape="normal", variances="unequal").bind({"y": score}).study)
+
+    def log_density(y):
+        return np.log(0.7 * stats.norm.pdf(y) + 0.3 * stats.norm.pdf(y, 1, 0.01))
+
+    assert len(people.count) < size / 40
+    total = people.count @ log_density(people.scores[:, 0])
+    assert total == pytest.approx(log_density(score).sum(), abs=0.001)

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bsem_stan.data.grid import Grid
+from bsem_stan.data.grid import SAMPLE_ROWS, Grid
 from bsem_stan.errors import DataError
 
 _OTHER_MARK = {".": ",", ",": "."}
@@ -83,25 +83,44 @@ def to_table(
     `attrs["file_rows"]` then tells where in the file the first such cell lies.
     """
     words = [_missing_words(codes or {}, name) for name in grid.names]
-    columns = list(map(_Column.of, grid.names, grid.columns, words))
-    numeric = [column.numeric for column in columns]
-    used = [c for c, is_numeric in zip(columns, numeric, strict=True) if is_numeric]
-    marks = "".join(mark for mark in ".," if any(column.evidence(mark) for column in used))
-    values, strays = [], {}
-    for column, is_numeric, absent in zip(columns, numeric, words, strict=True):
-        if not is_numeric:
-            values.append(_words(column, absent))
+    values, columns = {}, {}
+    for j, (name, cells) in enumerate(zip(grid.names, grid.columns, strict=True)):
+        if decimal != "," and (floats := _long_decimals(cells, words[j])) is not None:
+            values[j] = floats
+        else:
+            columns[j] = _Column.of(name, cells, words[j])
+    numeric = {j: column for j, column in columns.items() if column.numeric}
+    shown = {mark for mark in ".," for column in numeric.values() if column.evidence(mark)}
+    marks, strays = "".join(shown | {"."} if values else shown), {}
+    for j, column in columns.items():
+        if j not in numeric:
+            values[j] = _words(column, words[j])
             continue
         mark = decimal or _decimal_mark(column, marks, grid)
         stray = ~column.reads[mark] & ~column.absent
         if stray.any():
             row = column.first(stray)
             strays[str(row)] = f"{grid.rows[row]} of the file"
-        values.append(_numbers(column, mark, stray))
-    table = pd.DataFrame(dict(enumerate(values))).set_axis(grid.names, axis=1)
+        values[j] = _numbers(column, mark, stray)
+    table = pd.DataFrame(dict(sorted(values.items()))).set_axis(grid.names, axis=1)
     if strays:
         table.attrs["file_rows"] = strays
     return table
+
+
+def _long_decimals(cells: Any, codes: list[str]) -> Any:
+    """Return a column of numbers such as 0.1234, which leave no doubt; None for any other.
+
+    Such cells seldom repeat, so examining each distinct one would take many times as long.
+    """
+    if not _matching(cells[:SAMPLE_ROWS], r"-?\d*[.]\d{4,}").any():
+        return None
+    absent = pc.is_in(cells, pa.array(["", *codes, *_NOT_A_NUMBER]))
+    try:
+        floats = pc.cast(pc.if_else(absent, None, cells), pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    return floats.to_numpy() if pc.all(pc.is_finite(floats)).as_py() else None
 
 
 def _missing_words(codes: Mapping[str | None, list[Any]], name: str) -> list[str]:

@@ -14,9 +14,11 @@ import pandas as pd
 
 from bsem_stan._types import Array
 from bsem_stan.data.expressions import Categories, Expression, tokens
+from bsem_stan.data.tables import numeric, select
 from bsem_stan.errors import DataError, ModelError, listed
 
 INTERCEPT = "Intercept"
+_MOST_GRADES = 10
 MOST_COLUMNS = 1000
 _HIGHEST_INTERACTION = 12
 _RANK_TOLERANCE = 1e-7
@@ -79,6 +81,9 @@ class Predictors:
 
     def design(self, table: pd.DataFrame) -> "Design":
         """Learn levels and transforms from complete rows, and check that the rank is full."""
+        for variable in self.variables:
+            if variable.columns == (variable.name,):
+                _refuse_stray_text(select(table, variable.columns), variable.name)
         state: dict[str, Any] = {}
         matrix, names, terms = _encode(self, table, state)
         design = Design(self, names, terms, matrix, _offset(self, table, state), state)
@@ -137,6 +142,21 @@ def _skeleton(text: str) -> tuple[str, dict[str, Expression]]:
     if max(orders) > _HIGHEST_INTERACTION:
         raise ModelError(f"Interactions of over {_HIGHEST_INTERACTION} variables are refused.")
     return skeleton, {key: variable for variable, key in placeholders.items()}
+
+
+def _refuse_stray_text(table: pd.DataFrame, name: str) -> None:
+    """Refuse a file's column of numbers that a few cells of text would turn into a factor."""
+    if "file_rows" not in table.attrs or not pd.api.types.is_string_dtype(table[name].dtype):
+        return
+    counts = table[name].value_counts()
+    if len(counts) <= _MOST_GRADES and counts.index.str.contains(r"\d").all():  # 1, 2 and "3+"
+        return
+    numbers = pd.to_numeric(counts.index, errors="coerce").notna()
+    if counts[numbers].sum() > counts.sum() / 2:
+        try:
+            numeric(table, [name])
+        except DataError as error:
+            raise DataError(f"{error} If its values are labels, write factor({name}).") from None
 
 
 def _offset(predictors: Predictors, table: pd.DataFrame, state: dict[str, Any]) -> Array:

@@ -247,3 +247,25 @@ def test_no_saved_table_is_misread(tmp_path_factory, rows, delimiter, mark, titl
         assert "decimal=" in str(error)
         table = bs.read_table(path, decimal=mark)
     np.testing.assert_array_equal(table.to_numpy(float), np.array(rows, float))
+
+
+def test_stray_text_does_not_turn_a_predictor_into_a_factor(tmp_path):
+    path = tmp_path / "doses.csv"
+    doses = ["1", "2", "3", "n/a", *"123" * 4]
+    path.write_text("y,dose\n" + "".join(f"{i % 7},{dose}\n" for i, dose in enumerate(doses)))
+    for model in (bs.Mixed("y ~ dose"), bs.BROC("y", prevalence="~ dose")):
+        with pytest.raises(bs.DataError, match=r"row 5 of the file .*'n/a'.*factor\(dose\)"):
+            model.bind(path)
+    assert "factor(dose)[T.n/a]" in bs.Mixed("y ~ factor(dose)").bind(path).parameters.index
+    path.write_text(path.read_text().replace("n/a", "4+"))
+    assert "dose[T.4+]" in bs.Mixed("y ~ dose").bind(path).parameters.index
+
+
+def test_long_decimals_settle_the_mark_and_hide_no_text(tmp_path):
+    path = tmp_path / "scores.csv"
+    path.write_text("a;b;c\n0.12345;1.234;0.12345\n;2.345;inf\n-3;3.456;2\n")
+    table = bs.read_table(path)
+    np.testing.assert_array_equal(
+        table[["a", "b"]].T, [[0.12345, np.nan, -3], [1.234, 2.345, 3.456]]
+    )
+    assert table["c"].tolist() == ["0.12345", "inf", "2"]

@@ -102,15 +102,17 @@ def log_prior_and_likelihood(fit: Fit[Any], chosen: Array) -> tuple[Array, Array
     """Return both at the chosen draws, each up to a constant."""
     chains = fit.run.chains
     rows = chains.values.reshape(len(fit.draws), -1)[chosen]
-    if fit.problem.prior_alone is None:
-        density, whole = Density(replace(fit.program, plain=None).powered(0)), fit.density
-    else:
-        density = prior_density(fit)
-        whole = IntegratedDensity(fit, density)  # type: ignore[assignment]
+    integrated = fit.problem.prior_alone is not None
+    density = (
+        prior_density(fit) if integrated else Density(replace(fit.program, plain=None).powered(0))
+    )
     prior_only, points = density.program, density.unconstrain(rows)
     with np.errstate(invalid="ignore"):
         prior = density.log_density(points)
-        likelihood = whole.log_density(points) - prior
+        if integrated:
+            likelihood = IntegratedDensity(fit, density).log_density(points) - prior
+        else:
+            likelihood = chains.statistic("lp").ravel()[chosen] - prior
         if "lprior" in chains.columns:
             return rows[:, chains.columns.index("lprior")], likelihood
         # With its declarations alone, a program's density is the Jacobian of its constraints.

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unicodedata import east_asian_width
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -13,22 +14,27 @@ from matplotlib.ticker import MaxNLocator
 
 from bsem_stan._types import Array
 from bsem_stan.errors import ModelError, listed, suggestion
+from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit, Names
 from bsem_stan.inference.model import one_blas_thread
 from bsem_stan.workflow import checks
 from bsem_stan.workflow.canvas import axes, panels
 from bsem_stan.workflow.replicates import Outcomes, replicated
-from bsem_stan.workflow.simulation import prior_fit
+from bsem_stan.workflow.simulation import prior_sketch
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 GREY = "#8a8a8a"
 MAX_PANELS = 120
 MAX_ROWS = 400
+DEFAULT_OUTCOMES = 28
 
 _DEFAULT_PANELS = 9
-_DEFAULT_OUTCOMES = 28
 _DEFAULT_ROWS = 60
+_MOST_LEVELS = 12  # an outcome with more values is binned
+_SAMPLED_VALUES = 20_000  # of each replicate, to choose the bins
+
+_priors: WeakKeyDictionary[Fit[Any], Draws] = WeakKeyDictionary()
 
 
 def trace(fit: Fit[Any], names: Names = None, *, ax: Any = None) -> Any:
@@ -74,19 +80,19 @@ def autocorrelation(fit: Fit[Any], names: Names = None, *, ax: Any = None) -> An
 
 
 def prior_posterior(fit: Fit[Any], names: Names = None, *, ax: Any = None) -> Any:
-    """Plot the posterior's histogram over the prior's, near the posterior."""
+    """Plot the posterior's histogram under the prior's density, near the posterior."""
     chosen = _parameters(fit, names, ax, among=fit.naming["prior"] != "")
-    prior = _prior(fit).draws
+    prior = _prior(fit)
     grid = _Grid(chosen, ax, "", "density")
     for panel, name in grid:
         low, high = np.quantile(fit.draws[name], [0.002, 0.998])
         margin = (high - low) or 1.0
         ends = np.quantile(prior[name], [0.002, 0.998])
         low, high = np.clip(ends, [low - margin, high], [low, high + margin])
-        posterior = _histogram(fit.draws[name], 50, low, high)
-        panel.stairs(*posterior, fill=True, color=COLOURS[0], alpha=0.75)
-        outline = _histogram(prior[name], 20, low, high)
-        panel.stairs(*outline, baseline=None, color=COLOURS[1], linewidth=1.3)
+        counts, edges = np.histogram(fit.draws[name], 50, (low, high))
+        heights = counts / len(fit.draws) / np.diff(edges)
+        panel.stairs(heights, edges, fill=True, color=COLOURS[0], alpha=0.75)
+        panel.plot(edges, _smoothed(prior[name], edges), color=COLOURS[1], linewidth=1.3)
         panel.set_yticks([])
     grid.key({"posterior": COLOURS[0], "prior": COLOURS[1]})
     return grid.result
@@ -99,7 +105,7 @@ def predictive(fit: Fit[Any], names: Names = None, *, ax: Any = None) -> Any:
 
 def prior_predictive(fit: Fit[Any], names: Names = None, *, ax: Any = None) -> Any:
     """Plot the named outcomes against replicates from the prior."""
-    return _predictive(*replicated(fit, _prior(fit).draws), names, ax)
+    return _predictive(*replicated(fit, _prior(fit)), names, ax)
 
 
 def intervals(fit: Fit[Any], names: Names = None, *, ax: Axes | None = None) -> Axes:
@@ -161,44 +167,54 @@ def calibration(ranks: pd.DataFrame, names: Names, *, ax: Any = None) -> Any:
 
 def _predictive(observed: Outcomes, replicates: list[Outcomes], names: Names, ax: Any) -> Any:
     columns = observed.table.columns
-    chosen = named(names, columns) or list(columns[: _room(ax, _DEFAULT_OUTCOMES)])
+    chosen = named(names, columns) or list(columns[: _room(ax, DEFAULT_OUTCOMES)])
     grid = _Grid(chosen, ax, "", "share")
     for panel, name in grid:
         values, weights = observed.column(name)
         others = [each.column(name) for each in replicates if name in each.table]
-        pooled = np.concatenate([values, *(column for column, _ in others)])
-        levels = np.unique(pooled if len(np.unique(pooled[:100_000])) <= 12 else values)
-        if discrete := len(levels) <= 12 and np.isin(pooled, levels).all():
+        own = np.unique(values)
+        pooled = np.concatenate([own, *(v[:: 1 + len(v) // _SAMPLED_VALUES] for v, _ in others)])
+        levels = own if len(own) > _MOST_LEVELS else np.unique(pooled)
+        if discrete := len(levels) <= _MOST_LEVELS:
             edges = np.r_[levels[0] - 1, (levels[1:] + levels[:-1]) / 2, levels[-1] + 1]
             panel.set_xticks(levels if len(levels) <= 7 else levels[::2])
         else:
-            edges = _bins(values, pooled)
+            edges = _bins(own, len(values), pooled)
         places = levels if discrete else (edges[1:] + edges[:-1]) / 2
-        shares = [np.histogram(v, edges, weights=w)[0] / w.sum() for v, w in others if len(v)]
+        shares = [_shares(v, w, edges) for v, w in others if len(v)]
         marker = "o" if discrete else ""
         panel.plot(places, np.transpose(shares), color=COLOURS[5], alpha=0.35, linewidth=0.7)
-        own = np.histogram(values, edges, weights=weights)[0] / weights.sum()
-        panel.plot(places, own, color="black", linewidth=1.4, marker=marker, markersize=3)
+        data = _shares(values, weights, edges)
+        panel.plot(places, data, color="black", linewidth=1.4, marker=marker, markersize=3)
         panel.set_ylim(bottom=0)
     grid.key({"data": "black", "replicates": COLOURS[5]})
     return grid.result
 
 
-def _histogram(draws: Array, bins: int, low: float, high: float) -> tuple[Array, Array]:
-    """Return densities and edges; draws outside the range keep their share of the mass."""
-    counts, edges = np.histogram(draws, bins, (low, high))
-    return counts / len(draws) / np.diff(edges), edges
+def _smoothed(draws: Array, places: Array) -> Array:
+    """Return a kernel estimate of the density, mirrored at the ends so as to keep a bound sharp."""
+    width = 0.25 * np.ptp(np.quantile(draws, [0.25, 0.75])) or 1.0
+    mirrored = np.r_[draws, 2 * draws.min() - draws, 2 * draws.max() - draws]
+    kernels = np.exp(-0.5 * ((places[:, None] - mirrored) / width) ** 2)
+    inside = (draws.min() - width / 4 <= places) & (places <= draws.max() + width / 4)
+    return inside * kernels.sum(axis=1) / (len(draws) * width * np.sqrt(2 * np.pi))
 
 
-def _bins(values: Array, pooled: Array) -> Array:
-    """Return edges that cover the data and the bulk of the replicates."""
+def _shares(values: Array, weights: Array, edges: Array) -> Array:
+    """Return the weight between each two edges; values outside them keep their share."""
+    bins = np.searchsorted(edges, values, side="right")
+    return np.bincount(bins, weights, len(edges) + 1)[1:-1] / weights.sum()
+
+
+def _bins(values: Array, count: int, pooled: Array) -> Array:
+    """Return edges that cover the data's distinct values and the bulk of the replicates."""
     low, high = np.quantile(pooled, [0.005, 0.995])
     reach = 5 * np.ptp(values)
     low, high = np.clip(
         [low, high], [values.min() - reach, values.max()], [values.min(), values.max() + reach]
     )
-    width = (high - low) / np.clip(2.5 * len(values) ** (1 / 3), 8, 40)
-    step = np.diff(np.unique(values)).min(initial=np.inf)
+    width = (high - low) / np.clip(2.5 * count ** (1 / 3), 8, 40)
+    step = np.diff(values).min(initial=np.inf)
     if np.allclose(values / step, np.round(values / step)) and step > width / 20:
         # Bins that held unequal numbers of possible scores would show false peaks.
         width, low = step * np.ceil(width / step), step * (np.floor(low / step) - 0.5)
@@ -254,12 +270,12 @@ def _room(ax: Any, most: int) -> int:
     return most if ax is None else np.size(ax)
 
 
-def _prior(fit: Fit[Any]) -> Fit[Any]:
-    """Return the fit's prior, which is sampled once."""
-    if "_prior" not in vars(fit):
+def _prior(fit: Fit[Any]) -> Draws:
+    """Return draws of the fit's prior, which is sampled once."""
+    if fit not in _priors:
         with one_blas_thread():
-            vars(fit)["_prior"] = prior_fit(fit.model, fit.problem, fit.seed, chains=2, draws=1000)
-    return vars(fit)["_prior"]
+            _priors[fit] = prior_sketch(fit.problem, fit.seed)
+    return _priors[fit]
 
 
 def named(names: Names, known: Iterable[str], kinds: pd.Series | None = None) -> list[str]:

@@ -155,7 +155,7 @@ def _priors(fit: Fit[Any]) -> Iterator[Block]:
     table = pd.Series(rows, name="parameters").rename_axis("prior").to_frame()
     yield Section("Each prior", table)
     yield _picture("Priors against posteriors", partial(plots.prior_posterior, fit))
-    yield _picture("Data against replicates from the prior", partial(plots.prior_predictive, fit))
+    yield _picture(_replicates(fit, "prior"), partial(plots.prior_predictive, fit))
 
 
 def _settings(fit: Fit[Any]) -> Iterator[Block]:
@@ -200,7 +200,14 @@ def _fit(fit: Fit[Any], sections: list[Section]) -> Iterator[Block]:
         "Evidence and information criteria",
         notes=(*notes, *filter(None, [fit.problem.evidence_refusal()])),
     )
-    yield _picture("Data against replicates from the posterior", partial(plots.predictive, fit))
+    yield _picture(_replicates(fit, "posterior"), partial(plots.predictive, fit))
+
+
+def _replicates(fit: Fit[Any], source: str) -> str:
+    """Return the caption of a predictive plot."""
+    count, shown = len(fit.problem.outcomes().columns), plots.DEFAULT_OUTCOMES
+    some = f", for the first {shown} of {count} outcomes" if count > shown else ""
+    return f"Data against replicates from the {source}{some}"
 
 
 def _chapter(section: Section) -> str:

@@ -1,10 +1,10 @@
 """Data drawn from a model, at given values or from its prior."""
 
-import copy
 import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
@@ -13,19 +13,23 @@ import pandas as pd
 
 from bsem_stan.data.tables import as_table
 from bsem_stan.errors import ConvergenceWarning, ModelError, listed, suggestion
+from bsem_stan.inference.convergence import convergence
+from bsem_stan.inference.diagnostics import diagnose
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
 from bsem_stan.inference.model import Model, name_draws, one_blas_thread
-from bsem_stan.inference.plan import Sampler, Settings
+from bsem_stan.inference.plan import Run, Sampler, Settings
 from bsem_stan.inference.problem import Problem
 from bsem_stan.stan.density import Density
 from bsem_stan.stan.engines import Embedded
+from bsem_stan.stan.program import Program
 
 MAX_ROWS = 10_000_000
 MAX_REPLICATIONS = 100_000
 
 # A converged run has an ESS of 1,000, so this many evenly spaced draws are as good as independent.
 _INDEPENDENT_DRAWS = 250
+_SKETCH_DRAWS, _SKETCH_ESS = 500, 25
 
 # The possible values of a parameter, by the last word of its variable's name.
 _RANGES = {
@@ -58,7 +62,7 @@ def simulate(
     seed = chosen_seed(seed)
     with one_blas_thread():
         problem = bind_design(model, data, n, seed)
-        truth = prior_draws(model, problem, 1, seed) if values is None else given(problem, values)
+        truth = prior_draws(problem, 1, seed) if values is None else given(problem, values)
         return draw_data(problem, truth, np.random.default_rng([seed, 1]))
 
 
@@ -70,7 +74,7 @@ def prior_predictive(
     require_count("draws", draws, MAX_REPLICATIONS)
     with one_blas_thread():
         problem = bind_design(model, data, None, seed)
-        truths, rng = prior_draws(model, problem, draws, seed), np.random.default_rng([seed, 1])
+        truths, rng = prior_draws(problem, draws, seed), np.random.default_rng([seed, 1])
         return [draw_data(problem, truths.take([i]), rng) for i in range(draws)]
 
 
@@ -106,24 +110,38 @@ def bind_design(model: Model[Any], data: Any, n: int | None, seed: int) -> Probl
     return model.bind(model.scaffold(design, rng))
 
 
-def prior_fit(model: Model[Any], problem: Problem, seed: int, **settings: int) -> Fit[Any]:
-    """Return the fit of `problem` with its likelihood switched off."""
-    prior = copy.copy(problem)
-    prior.program = problem.program.powered(0)  # type: ignore[misc]
-    # Whether the data identify the model is no reason to cut short a run without them.
-    prior.unidentified = lambda: None  # type: ignore[method-assign]
-    return model.sample(prior, Settings(seed=seed, **settings), Embedded())
+def prior_run(problem: Problem, seed: int) -> Run:
+    """Return a converged run of `problem` with its likelihood switched off."""
+    return _prior_sampler(problem, problem.program.powered(0), Settings(seed=seed)).run()
 
 
-def prior_draws(model: Model[Any], problem: Problem, count: int, seed: int) -> Draws:
+def prior_sketch(problem: Problem, seed: int) -> Draws:
+    """Return enough draws of the prior to plot, at a small part of a fit's cost."""
+    # A prior's parameters are nearly independent, so a dense metric would only add to the cost.
+    program = replace(problem.program.powered(0), dense_up_to=0)
+    sampler = _prior_sampler(problem, program, Settings(seed=seed, chains=1))
+    starts, tuning, warmup = sampler.start()
+    chains = sampler.sample(starts, replace(tuning, max_depth=6), warmup, _SKETCH_DRAWS)
+    draws = sampler.name(chains, sampler.rng)
+    if np.nanmin(convergence(draws.values).ess_bulk, initial=np.inf) >= _SKETCH_ESS:
+        return draws
+    return prior_run(problem, seed).draws
+
+
+def _prior_sampler(problem: Problem, program: Program, settings: Settings) -> Sampler:
+    return Sampler(Density(program), Embedded(), settings, name=partial(name_draws, problem))
+
+
+def prior_draws(problem: Problem, count: int, seed: int) -> Draws:
     """Return nearly independent draws of the prior. Asking for more leaves the first unchanged."""
     blocks, problems = [], []
     for block in range(math.ceil(count / _INDEPENDENT_DRAWS)):
-        fit = prior_fit(model, problem, derived_seed(seed, 2, block))
-        order = fit.rng("prior draws").permutation(_INDEPENDENT_DRAWS)
-        blocks.append(fit.draws.thinned(_INDEPENDENT_DRAWS).matrix()[order])
-        if not fit.run.mixed(_INDEPENDENT_DRAWS):
-            problems.append(fit.diagnostics().figures)
+        block_seed = derived_seed(seed, 2, block)
+        run = prior_run(problem, block_seed)
+        order = np.random.default_rng([block_seed, *b"prior draws"]).permutation(_INDEPENDENT_DRAWS)
+        blocks.append(run.draws.thinned(_INDEPENDENT_DRAWS).matrix()[order])
+        if not run.mixed(_INDEPENDENT_DRAWS):
+            problems.append(diagnose(run, Settings(), None).figures)
     if problems:
         warnings.warn(
             f"The prior could not be sampled well ({problems[0]}), so these draws may miss part "
@@ -174,10 +192,10 @@ def given(problem: Problem, values: Values) -> Draws:
 def _probe(problem: Problem) -> Draws:
     """Return a few draws in which every parameter that can move does."""
     program = replace(problem.program.powered(0), start_at_mode=False)
-    sampler = Sampler(Density(program), Embedded(), Settings(seed=0))
+    sampler = _prior_sampler(problem, program, Settings(seed=0))
     starts, tuning, _ = sampler.start()
     chains = sampler.sample(starts, replace(tuning, max_depth=1), 0, 2)
-    return name_draws(problem, chains, sampler.rng)
+    return sampler.name(chains, sampler.rng)
 
 
 def draw_data(problem: Problem, truth: Draws, rng: np.random.Generator) -> pd.DataFrame:

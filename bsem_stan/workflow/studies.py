@@ -187,7 +187,7 @@ class Plan:
             source = self.population.bind(self.design)
             if values is None:
                 fixed = None
-                truths = simulation.prior_draws(self.population, source, replications, seed)
+                truths = simulation.prior_draws(source, replications, seed)
             else:
                 fixed = truths = simulation.given(source, values)
                 # Impossible values, or a column that the analysis lacks, fail here and once.

@@ -91,3 +91,9 @@ def test_names_are_drawn_as_text():
     ax.figure.savefig(io.BytesIO())  # a formula would fail to parse, and a missing glyph warn
     assert not ax.get_yticklabels()[0].get_parse_math()
     assert ax.get_xticklabels()[0].get_parse_math()
+
+
+def test_the_prior_is_drawn_at_its_own_density(fit):
+    places, heights = fit.plot_prior_posterior("mu", ax=Figure().add_subplot()).lines[0].get_data()
+    # A kernel estimate from 500 draws, at an ESS of 100, has an SD under 0.06 at the mode.
+    np.testing.assert_allclose(heights, stats.norm(0, 0.7).pdf(places), atol=0.18)

@@ -1,16 +1,18 @@
 """Ordered items: calibration, the predictive check's error rates, accuracy and speed.
 
-    python benchmarks/sem_ordered.py STUDY [REPLICATIONS]
+    python benchmarks/sem_ordered.py STUDY [SIZE] [CASE ...]
 
-STUDY is calibration, ppp, accuracy, speed or forms.
+STUDY is calibration, ppp, accuracy, speed or forms. Only calibration takes cases.
 """
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 from measure import dataset, timed
 from scipy.special import ndtr
+from sem_two_level import report_calibration
 
 import bsem_stan as bs
 from bsem_stan.inference.convergence import convergence
@@ -21,6 +23,21 @@ from bsem_stan.stan import engines
 
 ONE = "n =~ N1 + N2 + N3 + N4 + N5\n"
 TWO = ONE + "e =~ E1 + E2 + E3 + E4 + E5\n"
+
+SMALL = bs.Normal(0, var=0.01)
+EQUAL = {"group": "group", "group_equal": ["loadings", "thresholds"]}
+NEAR = {"group": "group", "approximate": {"loadings": SMALL, "thresholds": SMALL}}
+CALIBRATED = {  # a to d are ordered, y is continuous and x is a covariate
+    "one-factor": ("f =~ a + b + c", {}),
+    "approximate": ("f =~ a + b + y\nf ~ x", NEAR),
+    "partial": ("f =~ a + b + c", {**EQUAL, "group_partial": ["c | t2"]}),
+    "two-factors": ("f =~ a + b\ng =~ c + d", {}),
+    "cross-loadings": ("f =~ a + b\ng =~ c + y\na ~ x", {"cross_loadings": SMALL}),
+    "groups": ("f =~ b + c + a\na ~ x", EQUAL),
+    "residuals": ("f =~ a + b + c + y\nf ~ x\na ~~ b", {}),
+    "binary-lkj": ("f =~ y + a + d", {**NEAR, "residual_covariances": bs.LKJ(6), "std_lv": False}),
+    "probit": ("c ~ x", {}),
+}
 
 # The yardstick: a latent response for each cell, between its thresholds, case by case.
 PLAIN = """
@@ -62,18 +79,27 @@ model {
 """
 
 
-def calibration(replications: int = 200) -> None:
-    """Run simulation-based calibration with the factor summed out, and with responses sampled."""
+def calibration(replications: int = 200, *names: str) -> None:
+    """Run simulation-based calibration of each form of the program, on 40 cases."""
     rng = np.random.default_rng(1)
-    design = pd.DataFrame({"a": [1, 2] * 18, "b": [1, 2, 3] * 12, "c": [1, 2, 3, 4] * 9})
-    design = design.apply(lambda column: rng.permutation(column.to_numpy()) * 1.0)
-    design.loc[:3, "b"] = np.nan
-    priors = {"loading": bs.Normal(0, sd=1), "threshold": bs.Normal(0, sd=1)}
-    for syntax in ("f =~ a + b + c", "a ~~ b\nc ~ a"):
-        own = priors if "=~" in syntax else {"regression": priors["loading"], **priors}
-        model = bs.SEM(syntax, ordered=True, std_lv=True, priors=own)
-        options = {"workers": 1, "chains": 1, "draws": 400, "progress": False}
-        print(bs.calibrate(model, design, replications=replications, **options), flush=True)
+    sizes = {"a": 2, "b": 3, "c": 4, "d": 2}
+    design = pd.DataFrame({k: rng.permutation(np.arange(40.0) % n) for k, n in sizes.items()})
+    design = design.assign(x=rng.normal(1, 1, 40), y=rng.normal(size=40), group=np.arange(40) % 2)
+    design.loc[:3, "b"] = design.loc[4:6, "y"] = np.nan
+    common = {"loading": bs.Normal(0.8, sd=0.3), "threshold": bs.Normal(0, sd=1)}
+    common |= {"regression": bs.Normal(0, sd=0.5), "residual_sd": bs.Gamma(16, 20)}
+    common |= {"factor_correlation": bs.LKJ(4), "residual_correlation": bs.Normal(0, sd=0.3)}
+    common |= {"factor_mean": bs.Normal(0, sd=0.5), "factor_sd": bs.Gamma(16, 16)}
+    for name in names or CALIBRATED:
+        syntax, options = CALIBRATED[name]
+        ordered = [item for item in sizes if item in syntax.split()]
+        model = bs.SEM(syntax, ordered=ordered, **{"std_lv": True} | options)
+        kinds = set(model.bind(design).parameters.query("free")["variable"])
+        kinds = {k.replace("covariance", "correlation").replace("variance", "sd") for k in kinds}
+        kinds -= {"residual_correlation"} if model.residual_covariances else set()
+        model = replace(model, priors={k: prior for k, prior in common.items() if k in kinds})
+        form = model.bind(design).writer.form.name
+        report_calibration(f"{name} ({form})", model, design, replications, draws=250)
 
 
 def ppp(replications: int = 100) -> None:
@@ -155,4 +181,4 @@ def compare_forms(draws: int = 500) -> None:
 
 if __name__ == "__main__":
     studies = {each.__name__: each for each in (calibration, ppp, accuracy, speed)}
-    (studies | {"forms": compare_forms})[sys.argv[1]](*map(int, sys.argv[2:]))
+    (studies | {"forms": compare_forms})[sys.argv[1]](*map(int, sys.argv[2:3]), *sys.argv[3:])

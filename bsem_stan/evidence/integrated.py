@@ -4,18 +4,17 @@ Thousands of those are too many for bridge sampling. The family's own log-likeli
 them out, and with the prior's program it gives the density of the other parameters.
 """
 
-from dataclasses import replace
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from bsem_stan._types import Array
-from bsem_stan.errors import ModelError
 from bsem_stan.evidence.function_density import FunctionDensity
 from bsem_stan.evidence.posterior import Posterior, patched
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
-from bsem_stan.stan.density import Density
+from bsem_stan.stan.density import Density, variables
 
 _DRAWS_PER_PARAMETER, _FEWEST_DRAWS = 25, 1000
 
@@ -37,14 +36,28 @@ class IntegratedDensity(FunctionDensity):
         return logs
 
 
+class _PriorAlone(Density):
+    """The density of `Problem.prior_alone`, whose coordinates need not be those of the fit."""
+
+    def __init__(self, fit: Fit[Any]) -> None:
+        super().__init__(fit.problem.prior_alone)
+        self.problem, self.columns = fit.problem, fit.run.chains.columns
+
+    def unconstrain(self, rows: Array) -> Array:
+        """Return this program's point for each row of the fit's output."""
+        stan = variables(self.columns, rows.reshape(-1, rows.shape[-1]))
+        points = np.full((*rows.shape[:-1], self.size), np.nan)
+        for at, values in zip(
+            np.ndindex(rows.shape[:-1]), self.problem.prior_values(stan), strict=True
+        ):
+            with suppress(RuntimeError):  # rounding put it on a bound
+                points[at] = self.point(values)
+        return points
+
+
 def prior_density(fit: Fit[Any]) -> Density:
-    """Return the density of `Problem.prior_alone`, which reads the leading columns of the draws."""
-    if fit.problem.program.code != fit.program.code:
-        raise ModelError("This fit was sampled by another version's program. Fit the model again.")
-    # Coordinates that an optimiser chose may differ on another machine; the draws use the saved.
-    alone = fit.problem.prior_alone
-    data = {key: fit.program.data.get(key, value) for key, value in alone.data.items()}
-    return Density(replace(alone, data=data | {"likelihood_power": 0.0}))
+    """Return the density of the parameters' prior, without the latent values."""
+    return _PriorAlone(fit)
 
 
 def integrated_posterior(fit: Fit[Any]) -> Posterior:

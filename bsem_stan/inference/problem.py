@@ -107,9 +107,13 @@ class Problem(ABC):
         """The program without its likelihood and latent values, if evidence needs that.
 
         A family gives it when it samples many latent values that `log_likelihood` integrates
-        out. They are the program's last parameters, and the others keep their coordinates.
+        out.
         """
         return None
+
+    def prior_values(self, stan: Mapping[str, Array]) -> list[dict[str, Any]]:
+        """Return the parameters of `prior_alone` for each draw of Stan's variables."""
+        return []
 
     @property
     def likelihood_error(self) -> float:

@@ -104,6 +104,22 @@ def test_each_model_takes_its_form_and_reads_well(name, bfi):
     np.testing.assert_allclose(scores[problem.sample.cases.kept], means, atol=0.01)
 
 
+@pytest.mark.parametrize("name", ["cross-loadings", "direct effect", "residual"])
+def test_the_shear_changes_coordinates_and_nothing_else(name, bfi):
+    problem = MODELS[name][0].bind(bfi)
+    writer, sheared = problem.writer, Density(problem.program)
+    plain = Density(writer._program(writer.form))
+    noise = np.random.default_rng(1).standard_normal((3, sheared.size))
+    points = sheared.point(problem.program.inits[0]) + noise * problem.program.inv_metric**0.5 / 2
+    stan = sheared.outputs(points)
+    same = [
+        plain.point(values | {key: stan[key][draw] for key in writer.form.latent})
+        for draw, values in enumerate(problem.prior_values(stan))
+    ]
+    np.testing.assert_allclose(plain.log_density(np.array(same)), sheared.log_density(points))
+    assert np.isfinite(sheared.log_density(points)).all()
+
+
 def test_likelihood_with_correlated_residuals_is_a_normal_box(bfi):
     problem = bs.CFA(N + "N1 ~~ N2\nN1 ~~ N4", ordered=True, std_lv=True).bind(bfi)
     free = problem.writer.start.copy()

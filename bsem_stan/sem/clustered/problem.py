@@ -15,8 +15,7 @@ from bsem_stan.sem.clustered.posterior import by_cluster, log_likelihood
 from bsem_stan.sem.clustered.program import TwoLevelWriter
 from bsem_stan.sem.clustered.sample import TwoLevelSample, icc, level_columns
 from bsem_stan.sem.clustered.statistics import Clusters, normal_rows
-from bsem_stan.sem.continuous import correlation
-from bsem_stan.sem.matrices import Implied, row_values
+from bsem_stan.sem.matrices import Implied, correlation, row_values
 from bsem_stan.sem.rows import LEVELS, block_suffix
 from bsem_stan.stan.program import Program
 

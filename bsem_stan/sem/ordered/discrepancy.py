@@ -14,7 +14,7 @@ from scipy.special import ndtr, xlogy
 from bsem_stan._types import Array
 from bsem_stan.sem.fit_indices import Discrepancies
 from bsem_stan.sem.identification import count_moments
-from bsem_stan.sem.matrices import Layout, Matrices
+from bsem_stan.sem.matrices import Layout, Matrices, correlation
 from bsem_stan.sem.ordered.polychoric import tally
 from bsem_stan.sem.ordered.sample import Conditioned, Group, OrderedSample, Probit
 from bsem_stan.sem.rows import MINOR
@@ -25,9 +25,7 @@ _SMALL_RATIO = 0.1
 def joint_correlations(matrices: Matrices) -> Array:
     """Return the implied correlations of the covariates and then the latent responses."""
     cross = matrices.implied.slope @ matrices.x_cov
-    covariance = np.block([[matrices.x_cov, cross.T], [cross, matrices.marginal()[1]]])
-    sd = np.sqrt(np.diag(covariance))
-    return covariance / np.outer(sd, sd)
+    return correlation(np.block([[matrices.x_cov, cross.T], [cross, matrices.marginal()[1]]]))
 
 
 def _correlation_misfit(group: Group, implied: Array) -> float:

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -18,16 +19,22 @@ from bsem_stan.sem.ordered.sample import Group
 
 @dataclass(frozen=True)
 class Form:
-    """A likelihood's template, its data and the start of the latent values that it samples."""
+    """A likelihood's template and data.
+
+    Attributes:
+        latent: The shape of each variable of latent values that it samples.
+        batches: A label for each of those values. No two with one label are of the same case.
+    """
 
     name: str
     data: dict[str, Any]
-    latent: dict[str, Array] = field(default_factory=dict)
+    latent: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    batches: Array = field(default_factory=lambda: np.zeros(0))
 
     @property
     def sampled(self) -> int:
         """The number of latent values that are parameters."""
-        return sum(values.size for values in self.latent.values())
+        return len(self.batches)
 
 
 def _ranges(counts: list[int]) -> dict[str, Any]:
@@ -126,57 +133,71 @@ def quadrature(groups: list[Group], grid: Grid) -> Form:
 
 
 class _Cells:
-    """Every item of every case, case by case, sorted by what bounds its latent response.
-
-    Attributes:
-        below: The position among all groups' thresholds of the one below each cell.
-    """
+    """Every item of every case, case by case, sorted by what bounds its latent response."""
 
     def __init__(self, groups: list[Group]) -> None:
         self.groups, self.sizes = groups, groups[0].sizes
         self.y = np.vstack([group.y for group in groups])
         self.group = np.repeat(np.arange(len(groups)), [group.n for group in groups])[:, None]
-        cuts = np.maximum(self.sizes - 1, 0)
-        self.seen = ~np.isnan(self.y)
-        self.ordered = self.seen & (self.sizes > 0)
-        self.code = np.where(self.ordered, self.y, 0).astype(int)
-        self.below = self.group * cuts.sum() + np.cumsum(cuts) - cuts + self.code - 1
-        self.top = self.ordered & (self.code == cuts)
-        self.end = self.top | (self.ordered & (self.code == 0))
-        self.end_cut = (self.below + ~self.top)[self.end]
-        self.middle = self.ordered & ~self.end
-        self.known = self.seen & ~self.ordered
-        self.item = self.group * len(cuts) + np.arange(len(cuts))
-        self.cut_item = np.repeat(np.arange(len(groups) * len(cuts)), np.tile(cuts, len(groups)))
+        self.item = np.broadcast_to(np.arange(len(self.sizes)), self.y.shape)
+        self.missing = np.isnan(self.y)
+        self.known = ~self.missing & (self.sizes == 0)
+        ordered = ~self.missing & ~self.known
+        self.code = np.where(ordered, self.y, 0).astype(int)
+        self.top = ordered & (self.code == self.sizes - 1)
+        self.end = self.top | (ordered & (self.code == 0))
+        self.middle = ordered & ~self.end
+        # A continuous item counts as one category, next to a threshold of 0 that comes last.
+        counts = np.maximum(self.sizes, 1)
+        self.category_item, code, below, above = _categories(counts)
+        self.left = np.where(code == 0, above, below)
+        self.right = np.where(code == counts[self.category_item] - 1, below, above)
+        self.left = np.minimum(self.left, (counts - 1).sum())
+        first = np.cumsum(counts) - counts
+        self.category = np.where(self.missing, counts.sum() + self.item, first + self.code)
+
+    def by_group(self, rows: Array) -> Array:
+        """Return an array with a row for each group, as the program declares it."""
+        return rows if len(self.groups) > 1 else rows[0]
 
     def data(self) -> dict[str, Any]:
-        """Return the Stan data that both forms with cells share."""
+        """Return the Stan data that every program with cells has."""
         data = _ranges([group.n for group in self.groups])
         data |= {"N_end": self.end.sum(), "end_side": np.where(self.top, 1.0, -1.0)[self.end]}
         if self.middle.any():
-            below = self.below[self.middle]
-            data |= {"N_middle": len(below)} | _indices(below=below, above=below + 1)
+            data["N_middle"] = self.middle.sum()
         if self.known.any():
-            data |= {"N_known": self.known.sum(), "known": self.y[self.known]}
+            data["known"] = np.where(self.known, self.y, 0).T
         if self.groups[0].x.size:
             data["x"] = np.vstack([group.x for group in self.groups]).T
         return data
 
-    @property
-    def multiplier(self) -> float:
-        """The factor that makes latent values about as certain as the other parameters."""
-        return math.sqrt(len(self.y) / len(self.groups)) / 2
+    def category_data(self) -> dict[str, Any]:
+        """Return the Stan data with which a value for each category is spread over the cells."""
+        data = {"K": len(self.left)} | _indices(
+            category_item=self.category_item,
+            left_cut=self.left,
+            right_cut=self.right,
+            category=self.category.ravel(),
+        )
+        masked = self.groups[0].x.size and self.missing.any()
+        return data | ({"seen": 1.0 - self.missing.T} if masked else {})
 
 
 def scores(groups: list[Group], factors: int) -> Form:
     """Return the form that samples each case's factors, and integrates the residuals out."""
     cells = _Cells(groups)
+    cuts = np.tile(np.maximum(cells.sizes - 1, 0), len(groups))
+    item = cells.group * len(cells.sizes) + cells.item
+    below = (np.cumsum(cuts) - cuts)[item] + cells.code - 1
     data = cells.data() | _indices(
-        end_cell=np.flatnonzero(cells.end), end_cut=cells.end_cut, cut_item=cells.cut_item
+        end_cell=np.flatnonzero(cells.end),
+        end_cut=(below + ~cells.top)[cells.end],
+        cut_item=np.repeat(np.arange(len(cuts)), cuts),
     )
     if cells.middle.any():
-        high, below = (2 * cells.code >= cells.sizes)[cells.middle], cells.below[cells.middle]
-        mirrored = below + len(cells.cut_item)
+        high, below = (2 * cells.code >= cells.sizes)[cells.middle], below[cells.middle]
+        mirrored = below + cuts.sum()
         data["middle_side"] = np.where(high, -1.0, 1.0)
         data |= _indices(
             middle_cell=np.flatnonzero(cells.middle),
@@ -184,60 +205,45 @@ def scores(groups: list[Group], factors: int) -> Form:
             above=np.where(high, mirrored, below + 1),
         )
     if cells.known.any():
-        data |= _indices(known_cell=np.flatnonzero(cells.known), known_item=cells.item[cells.known])
+        data["N_known"] = cells.known.sum()
+        data |= _indices(known_cell=np.flatnonzero(cells.known), known_item=item[cells.known])
     if not factors:
         return Form("scores", data)
-    latent = {"deviation": np.zeros((factors, len(cells.y)))}
-    return Form("scores", data | _stand_ins(cells) | {"latent_scale": cells.multiplier}, latent)
+    data |= cells.category_data() | _stand_ins(cells)
+    cases = len(cells.y)
+    return Form("scores", data, {"deviation": (factors, cases)}, np.tile(range(factors), cases))
 
 
-def _stand_ins(cells: _Cells) -> dict[str, Any]:
-    """Return a continuous stand-in for each cell: its latent response plus noise.
+def _stand_ins(cells: _Cells) -> dict[str, Array]:
+    """Return a continuous stand-in for each category: its latent response plus noise.
 
     It lies a fixed number of the response's SDs from the thresholds next to it.
     """
-    sizes, count = cells.sizes, len(cells.groups)
-    item, code, low, high = _categories(sizes)
-    low, high = np.where(code == 0, high, low), np.where(code == sizes[item] - 1, low, high)
-    blur, offset = np.zeros((count, len(sizes))), np.empty((count, len(item)))
+    blur = np.zeros((len(cells.groups), len(cells.sizes)))
+    offset = np.empty((len(cells.groups), len(cells.left)))
     for index, group in enumerate(cells.groups):
-        cuts = np.concatenate([margin.thresholds for margin in group.margins.values()])
-        offset[index] = -(cuts[low] + cuts[high]) / 2
+        cuts = np.concatenate([*(margin.thresholds for margin in group.margins.values()), [0]])
+        offset[index] = -(cuts[cells.left] + cuts[cells.right]) / 2
         for j, margin in group.margins.items():
             shares = np.diff(ndtr(margin.thresholds), prepend=0, append=1)
             explained = max(shares @ margin.scores**2, 0.1)
             blur[index, j] = 1 / explained - 1
-            offset[index, item == j] += margin.scores / explained
-    source = np.where(cells.ordered, np.cumsum(sizes) - sizes + cells.code, 0)
-    source[cells.known] = len(item) + np.arange(cells.known.sum())
-    first = len(cuts) * np.arange(count)[:, None]
-    by_group = {"category_offset": offset, "blur": blur}
-    by_group |= _indices(left_cut=first + low, right_cut=first + high)
-    data: dict[str, Any] = {name: rows if count > 1 else rows[0] for name, rows in by_group.items()}
-    data |= {} if cells.seen.all() else {"seen": cells.seen.T * 1.0}
-    return data | {"K": len(item)} | _indices(category_item=item, stand_in_source=source.ravel())
+            offset[index, cells.category_item == j] += margin.scores / explained
+    return {"category_offset": cells.by_group(offset), "blur": cells.by_group(blur)}
 
 
 def responses(groups: list[Group]) -> Form:
     """Return the form that samples every latent response, and integrates the factors out."""
     cells = _Cells(groups)
-    kinds = {"end": cells.end, "middle": cells.middle, "missing": ~cells.seen}
-    anchors = _numbered(cells.middle, cells.known)
-    anchors[anchors > 0] += len(cells.cut_item)
-    anchors[cells.end] = cells.end_cut + 1
-    offsets = _numbered(cells.end, ~cells.seen)
-    data = cells.data() | _indices(anchor_source=anchors.ravel(), offset_source=offsets.ravel())
-    unbounded = np.bincount(cells.item[offsets > 0], minlength=len(groups) * len(cells.sizes))
-    data["unbounded"] = unbounded.reshape(len(groups), -1) if len(groups) > 1 else unbounded
-    if not cells.seen.all():
-        data |= {"N_missing": (~cells.seen).sum(), "seen": cells.seen.T * 1.0}
-    latent = {f"{name}_raw": np.zeros(each.sum()) for name, each in kinds.items() if each.any()}
-    return Form("responses", data | {"latent_scale": cells.multiplier}, latent)
-
-
-def _numbered(first: Array, second: Array) -> Array:
-    """Return the cells of two masks numbered from 1, one mask after the other; 0 elsewhere."""
-    numbers = np.zeros(first.shape, dtype=int)
-    numbers[first] = 1 + np.arange(first.sum())
-    numbers[second] = 1 + first.sum() + np.arange(second.sum())
-    return numbers
+    kinds = {"end_raw": cells.end, "middle_raw": cells.middle, "missing_raw": cells.missing}
+    order = np.concatenate([np.flatnonzero(kind) for kind in kinds.values()])
+    source = np.full(cells.y.size, len(order))
+    source[order] = np.arange(len(order))
+    sampled = np.zeros((len(groups), len(cells.left) + len(cells.sizes)))
+    np.add.at(sampled, (cells.group, cells.category), ~cells.known)
+    data = cells.data() | cells.category_data() | _indices(place_source=source)
+    data |= {"unbounded": 1.0 * (cells.left == cells.right), "sampled": cells.by_group(sampled)}
+    if cells.missing.any():
+        data["N_missing"] = cells.missing.sum()
+    latent = {name: (int(kind.sum()),) for name, kind in kinds.items() if kind.any()}
+    return Form("responses", data, latent, cells.item.ravel()[order])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from bsem_stan.sem.ordered.sample import Conditioned, OrderedSample, Probit, spl
 from bsem_stan.sem.ordered.start import rough_estimate
 from bsem_stan.sem.ordered.thresholds import Thresholds
 from bsem_stan.sem.problem import StructuralProblem
+from bsem_stan.sem.rows import block_suffix
 from bsem_stan.sem.sample import select_cases, where
 from bsem_stan.stan.program import Program
 
@@ -74,7 +75,14 @@ class OrderedProblem(StructuralProblem):
 
     @cached_property
     def prior_alone(self) -> Program | None:
-        return self.writer.prior_alone() if self.writer.form.sampled else None
+        return self.writer.prior if self.writer.form.sampled else None
+
+    def prior_values(self, stan: Mapping[str, Array]) -> list[dict[str, Any]]:
+        names = self.coordinates.stan_values(self.start)
+        return [
+            self.writer.sampled({name: stan[name][draw] for name in names}, free)
+            for draw, free in enumerate(self.coordinates.free_values(stan))
+        ]
 
     @cached_property
     def likelihood_error(self) -> float:
@@ -174,8 +182,7 @@ class OrderedProblem(StructuralProblem):
                 y = np.where(np.isnan(group.y), np.nan, probit.simulate(group, rng))
                 implied.append(joint_correlations(probit.matrices))
                 copies.append(replace(group, y=y).correlations)
-            suffix = f" [{table.groups[index]}]" if table.n_groups > 1 else ""
-            observed = group.correlations[own]
+            suffix, observed = block_suffix(table.groups, index), group.correlations[own]
             yield suffix, table.items, observed, np.array(implied)[own], np.array(copies)[own]
 
     def factor_draws(

@@ -15,8 +15,8 @@ from bsem_stan.sem.matrices import Layout, diagonal, row_values, transposed
 from bsem_stan.sem.ordered import forms
 from bsem_stan.sem.ordered.forms import Form, Grid
 from bsem_stan.sem.ordered.sample import OrderedSample
-from bsem_stan.sem.ordered.start import threshold_slopes
 from bsem_stan.sem.ordered.thresholds import Thresholds
+from bsem_stan.sem.ordered.tuning import Shear, tune
 from bsem_stan.sem.parameter_block import ParameterBlock
 from bsem_stan.sem.structure import Structure
 from bsem_stan.stan.density import Density, variables
@@ -28,8 +28,8 @@ MOST_SAMPLED = 100_000  # latent values; their draws then take about 3 GB
 # Nodes this many posterior SDs of a factor apart give a case a relative error of 1e-4 at most.
 _SPACING = 1.4
 _REACH = 5.2
+_CHEAP_GRADIENT = 1.2e6  # nanoseconds
 _COSTLY_CELLS = 2000
-_MOST_LEANING = 1000  # parameters
 _NO_LIKELIHOOD = Form("", {})
 
 
@@ -60,23 +60,33 @@ class ProgramWriter:
             replace(g, y=np.where(g.sizes > 0, g.y, (g.y - centres) / self.units), x=g.x / x_units)
             for g in sample.groups
         ]
+        self._tuned = ParameterBlock(coordinates, wishart_scales, errors)
         self.structure = self._structure(ParameterBlock(coordinates, wishart_scales))
 
     def _structure(self, block: ParameterBlock) -> Structure:
         return Structure(self.layout, block, centred=False)
 
-    def program(self, form: Form | None = None) -> Program:
+    def program(self) -> Program:
         """Return the program, which holds its plain form too.
 
         Where latent values are sampled, the plain form is the prior alone.
         """
-        form = form or self.form
+        form = self.form
         plain = self._program(_NO_LIKELIHOOD if form.sampled else form, tuned=False)
-        return replace(self._program(form, tuned=True), plain=plain)
+        if not form.sampled:
+            return replace(self._program(form), plain=plain)
+        tuning = tune(Density(self._program(form)), Density(self.prior), self._tuned, form.batches)
+        program = self._program(form, shear=tuning.shear)
+        return replace(program, inits=(tuning.start,), inv_metric=tuning.variances, plain=plain)
 
-    def prior_alone(self) -> Program:
-        """Return the prior in the program's own coordinates."""
-        return self._program(_NO_LIKELIHOOD, tuned=True)
+    @cached_property
+    def prior(self) -> Program:
+        """The prior alone, in the tuned coordinates but without a shear."""
+        return self._program(_NO_LIKELIHOOD)
+
+    def sampled(self, values: Mapping[str, Any], free: Array) -> dict[str, Any]:
+        """Return the parameters of `prior`, from values like those of `Coordinates.stan_values`."""
+        return self._tuned.start(self.thresholds.start(values, free))
 
     @cached_property
     def form(self) -> Form:
@@ -111,8 +121,8 @@ class ProgramWriter:
         ways = [loads.argmax(axis=1)] if apart and not self.layout.covariates else []
         for sides in (*ways, None):
             rough = self._grid_for(self.start[None], sides)
-            if self._worthwhile(rough):
-                pilot = replace(rough, spacing=rough.spacing / 1.3, reach=rough.reach * 1.1)
+            pilot = replace(rough, spacing=rough.spacing / 1.3, reach=rough.reach * 1.1)
+            if self._worthwhile(replace(pilot, reach=rough.reach)):
                 grid = self._grid_for(self._pilot_draws(pilot), sides)
                 if self._worthwhile(grid):
                     return grid
@@ -146,40 +156,33 @@ class ProgramWriter:
     def _worthwhile(self, grid: Grid) -> bool:
         """Return whether a grid beats sampled scores, by measured nanoseconds per gradient.
 
-        With the factors summed out, an effective draw takes a tenth of the gradients or less.
+        With the factors summed out, an effective draw takes fewer gradients and the evidence is
+        exact, which is worth a gradient that costs several times as much.
         """
         sizes, nodes = self.groups[0].sizes, grid.size
         features = np.where(sizes > 0, sizes, 3).sum()
         each = features / 3 + 7 + (7 + nodes / 3 if grid.sides is not None else 0)
         cases = sum(group.distinct[0].n for group in self.groups)
         cost = nodes * (cases * each + 40 * features * len(self.groups))
-        return bool(cost < 12 * max(50 * self.sample.n * len(sizes), 1e5) and grid.reach.max() < 25)
+        worth = 5 if self.sample.n * len(grid.reach) <= MOST_SAMPLED else 12
+        allowed = max(worth * 50 * self.sample.n * len(sizes), _CHEAP_GRADIENT)
+        return bool(cost < allowed and grid.reach.max() < 25)
 
     def _pilot_draws(self, grid: Grid) -> Array:
         """Return a hundred rough draws of the free parameters."""
-        program = self._program(forms.quadrature(self.groups, grid), tuned=True)
+        program = self._program(forms.quadrature(self.groups, grid))
         sampler = Sampler(Density(program), Embedded(), Settings(seed=0, chains=2, cores=1))
         starts, tuning, _ = sampler.start()
         chains = sampler.sample(starts, replace(tuning, max_depth=4), 10, 50)
         rows = chains.values.reshape(-1, len(chains.columns))
         return self.coordinates.free_values(variables(chains.columns, rows))
 
-    @cached_property
-    def _lean(self) -> Array | None:
-        """The shear that frees the thresholds from the paths, as a diagonal metric cannot."""
-        thresholds = self.thresholds
-        if not (thresholds.frees and thresholds.leaning) or len(self.start) > _MOST_LEANING:
-            return None
-        slopes = threshold_slopes(self.layout, self.sample, self.start, thresholds.frees)
-        return thresholds.lean(slopes, self.start)
-
-    def _program(self, form: Form, *, tuned: bool) -> Program:
+    def _program(self, form: Form, *, tuned: bool = True, shear: Shear | None = None) -> Program:
         layout, thresholds, grouped = self.layout, self.thresholds, len(self.groups) > 1
         block = ParameterBlock(
             self.coordinates, self.wishart_scales, self.errors if tuned else None
         )
         structure = self._structure(block)
-        lean = self._lean if tuned and (form.sampled or not form.name) else None
         sizes = {
             "P": len(layout.items),
             "Q": len(layout.latents),
@@ -191,7 +194,8 @@ class ProgramWriter:
             "likelihood_power": 1.0 if form.name else 0.0,
             **block.data(),
             **{key: rows if grouped else rows[0] for key, rows in structure.data().items()},
-            **thresholds.data(lean),
+            **thresholds.data(),
+            **(shear.data if shear else {}),
             **form.data,
         }
         if form.name:
@@ -205,10 +209,11 @@ class ProgramWriter:
             t=thresholds,
             sizes=sizes,
             form=form,
+            shear=shear,
             given=data,
         )
-        values = thresholds.start(self.coordinates.stan_values(self.start), self.start, lean)
-        inits = (block.start(values) | form.latent,)
+        values = thresholds.start(self.coordinates.stan_values(self.start), self.start)
+        inits = (block.start(values) | {n: np.zeros(shape) for n, shape in form.latent.items()},)
         cells = form.data.get("N", 0) * len(layout.items)
         costly = tuned and (cells >= _COSTLY_CELLS or form.sampled > 0)
         return Program(

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bsem_stan._types import Array
-from bsem_stan.sem.matrices import Layout, diagonal, row_values, times
+from bsem_stan.sem.matrices import Layout, diagonal, row_values
 from bsem_stan.sem.ordered.sample import OrderedSample, threshold_rows
 from bsem_stan.sem.starts import starting_values
 
@@ -33,24 +33,3 @@ def rough_estimate(layout: Layout, sample: OrderedSample) -> Array:
     owners = [table.rows[index].free or 0 for index in rows]
     weights = np.array([sample.groups[table.rows[index].group].n for index in rows])
     return np.bincount(owners, values[rows] * weights) / np.bincount(owners, weights)
-
-
-def threshold_slopes(layout: Layout, sample: OrderedSample, free: Array, frees: list[int]) -> Array:
-    """Return how each of the thresholds `frees` moves with every free parameter.
-
-    The data fix a threshold in SDs from its response's mean, and paths change both of those.
-    """
-    table, step = layout.table, 1e-6 * np.maximum(np.abs(free), 1e-3)
-    values = row_values(table, np.vstack([free, free + np.diag(step)]), sample.covariate_moments)
-    moments = []
-    for group in range(table.n_groups):
-        matrices = layout.matrices(values, group)
-        means = matrices.implied.intercept + times(matrices.implied.slope, matrices.x_mean)
-        moments.append((means, np.sqrt(matrices.variances())))
-    slopes = []
-    for each in frees:
-        row = table.rows[table.free_rows[each]]
-        mean, sd = (array[:, layout.items.index(row.lhs)] for array in moments[row.group])
-        moved = mean + sd * (free[each] - mean[0]) / sd[0]
-        slopes.append((moved[1:] - moved[0]) / step)
-    return np.array(slopes)

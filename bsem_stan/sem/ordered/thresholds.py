@@ -25,7 +25,6 @@ from bsem_stan.sem.ordered.sample import threshold_rows
 
 _QUANTILES = (np.arange(2000) + 0.5) / 2000
 _MASS_DRAWS = 100_000
-_LEANING = ("loading", "cross_loading", "regression", "sd")
 
 
 def rising_chains(nodes: Iterable[int], pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
@@ -77,11 +76,6 @@ class Thresholds:
         ends = ((self._flat[a].free, self._flat[b].free) for a, b in pairs)
         return [(low, high) for low, high in ends if low is not None and high is not None]
 
-    @property
-    def leaning(self) -> list[str]:
-        """The Stan vectors that change the means and SDs of the latent responses."""
-        return [name for name in _LEANING if self.coordinates.members[name]]
-
     def cells(self) -> Cells:
         """Return all thresholds, as one row, in the items' units."""
         coordinates, flat = self.coordinates, self._flat
@@ -109,8 +103,8 @@ class Thresholds:
             "values or equalities forbid it. Change those."
         )
 
-    def data(self, lean: Array | None) -> dict[str, Any]:
-        """Return the Stan data; `lean`, if any, comes from the method of that name."""
+    def data(self) -> dict[str, Any]:
+        """Return the Stan data."""
         coordinates = self.coordinates
         cells = {name: rows[0] for name, rows in self.cells().data("cut").items()}
         data: dict[str, Any] = {"T": self.rows.shape[1], **cells}
@@ -138,26 +132,9 @@ class Thresholds:
             data["contrast_order"] = np.argsort(self.others + self.near) + 1
             log_jacobian -= (count - 1) * np.log(data["near_sd"]).sum()
             log_jacobian -= len(sets) * math.log(count) / 2
-        if lean is not None:
-            data |= {"lean": lean, "N_lean": lean.shape[1]}
         return data | {"order_constant": log_jacobian - self.log_mass}
 
-    def lean(self, slopes: Array, free: Array) -> Array:
-        """Return the slopes of the sampled cutpoints in the `leaning` vectors, at `free`.
-
-        Args:
-            slopes: Those of the free thresholds in the free parameters.
-        """
-        coordinates, later = self.coordinates, ~self._first
-        slopes = slopes.copy()
-        steps = np.diff(free[self.frees], prepend=0)[later, None]
-        slopes[later] = np.diff(slopes, axis=0, prepend=0)[later] / -np.expm1(-2 * steps)
-        sds = coordinates.members["sd"]
-        slopes[:, sds] *= 2 * np.sqrt(np.abs(free[sds]) / coordinates.unit[sds])
-        frees = [each for name in self.leaning for each in coordinates.members[name]]
-        return slopes[:, frees] * coordinates.unit[frees]
-
-    def start(self, values: Mapping[str, Any], free: Array, lean: Array | None) -> dict[str, Any]:
+    def start(self, values: Mapping[str, Any], free: Array) -> dict[str, Any]:
         """Return `Coordinates.stan_values` in the form that is sampled."""
         start = dict(values)
         if not self.frees:
@@ -165,8 +142,6 @@ class Thresholds:
         del start["threshold"]
         raw = free[self.frees]
         raw[~self._first] = np.log(np.expm1(2 * np.diff(raw, prepend=0)[~self._first])) / 2
-        if lean is not None:
-            raw -= lean @ np.concatenate([values[name] for name in self.leaning])
         if self.near:
             contrast = start.pop("contrast")[:, self.others]
             start |= {"other_contrast": contrast} if self.others else {}

@@ -2,21 +2,25 @@
 
     python benchmarks/calls.py [case ...] [--engine cmdstan]
 
-Each case runs in a process of its own, so that its peak memory can be read.
+Each case runs in a process of its own, so that its peak memory can be read, and prints a row of
+a table. The case `commands` times the command line, each command as a whole process.
 """
 
 import argparse
+import os
 import resource
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from measure import dataset, timed
+from measure import DATA, dataset, timed
 
 import bsem_stan as bs
+from bsem_stan.stan import engines
 
 SMALL = bs.Normal(0, var=0.01)
 RNG = np.random.default_rng(1)
@@ -36,6 +40,10 @@ def nations():
     return model, data.assign(nation=np.arange(len(data)) % 30)
 
 
+def gaps(model, data, share):
+    return model, data.mask(RNG.random(data.shape) < share)
+
+
 def groups(count, rows):
     group, x = RNG.integers(count, size=rows), RNG.standard_normal(rows)
     effects = RNG.standard_normal((count, 2))[group]
@@ -52,7 +60,9 @@ def screening(rows):
 CASES = {
     "cfa": lambda: factors(9, 3, 300, cross_loadings=SMALL),
     "cfa-100-items": lambda: factors(100, 10, 1000),
+    "cfa-100-items-missing": lambda: gaps(*factors(100, 10, 1000), 0.02),
     "cfa-million-rows": lambda: factors(9, 3, 10**6, cross_loadings=SMALL),
+    "cfa-million-rows-missing": lambda: gaps(*factors(9, 3, 10**6, cross_loadings=SMALL), 0.05),
     "cfa-30-groups": nations,
     "mixed": lambda: (bs.Mixed("Reaction ~ Days + (Days | Subject)"), dataset("sleepstudy")),
     "mixed-20000-groups": lambda: groups(20_000, 200_000),
@@ -61,41 +71,91 @@ CASES = {
 }
 
 
-def measure(name, engine):
+CALLS = (
+    "parse",
+    "fit",
+    "indices",
+    "summary",
+    "scores",
+    "loo",
+    "evidence",
+    "save",
+    "load",
+    "report",
+)
+
+
+def measure(name, engine, folder):
     model, data = CASES[name]()
-    if engine == "cmdstan":
-        model.fit(data, seed=0, engine=engine, progress=False)  # compiles
-    fit, spent = timed(lambda: model.fit(data, seed=1, engine=engine, progress=False))
-    print(
-        f"{name}: fit {spent:.2f}{'' if fit.converged else ' (NOT CONVERGED)'}", end="", flush=True
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        saved, page = Path(folder, "fit.nc"), Path(folder, "report.html")
-        calls = {
-            "summary": fit.summary,
-            "scores": getattr(fit, "factor_scores", None)
-            or getattr(fit, "group_effects", None)
-            or fit.class_probabilities,
-            "loo": fit.loo,
-            "evidence": fit.marginal_likelihood,
-            "save": lambda: fit.save(saved),
-            "load": lambda: bs.load(saved),
-            "report": lambda: fit.report(page, sensitivity=False),
-        }
-        for label, call in calls.items() if engine == "embedded" else ():
-            print(f", {label} {timed(call)[1]:.2f}", end="", flush=True)
-    print(f", peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB")
+    saved, fits = folder / "fit.nc", []
+
+    def first_of(*methods):
+        found = next((getattr(fits[0], m) for m in methods if hasattr(fits[0], m)), None)
+        return found and found()
+
+    calls = {
+        "parse": lambda: model.stan_code(data),
+        "fit": lambda: fits.append(model.fit(data, seed=1, engine=engine, progress=False)),
+        "indices": lambda: first_of("fit_indices"),
+        "summary": lambda: first_of("summary"),
+        "scores": lambda: first_of("factor_scores", "group_effects", "class_probabilities"),
+        "loo": lambda: first_of("loo"),
+        "evidence": lambda: first_of("marginal_likelihood"),
+        "save": lambda: fits[0].save(saved),
+        "load": lambda: bs.load(saved),
+        "report": lambda: fits[0].report(folder / "report.html", sensitivity=False),
+    }
+    print(f"| {name} |", end="")
+    for label in CALLS:
+        if label == "fit" and engine == "cmdstan":
+            compile_programs(model.bind(data).program)
+        print(f" {timed(calls[label])[1]:.1f} |", end="", flush=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f" {peak:.1f} |{'' if fits[0].converged else ' NOT CONVERGED'}")
+
+
+def compile_programs(program):
+    for each in (program, program.powered(0)):
+        engines.choose("cmdstan").model(each.code)
+
+
+def commands(engine, folder):
+    model = [DATA / "holzinger_swineford.csv", "f =~ x1+x2+x3; g =~ x4+x5+x6; h =~ x7+x8+x9"]
+    fit = ["fit", "cfa", *model, "--seed", "1", "--save"]
+    lines = {
+        "--help": ["--help"],
+        "doctor": ["doctor"],
+        "example": ["example"],
+        "fit": [*fit, "a.nc"],
+        "fit with cross-loadings": [*fit, "b.nc", "--cross-loadings", "Normal(0, var=0.01)"],
+        "export": ["export", "cfa", *model, "--to", "export"],
+        "compare": ["compare", "a.nc", "b.nc"],
+        "report --no-refits": ["report", "b.nc", "b.html", "--no-refits"],
+        "report": ["report", "b.nc", "b.html"],
+    }
+    program = Path(sys.executable).with_name("bsem-stan")
+    lines = {"import": [sys.executable, "-c", "from bsem_stan import CFA"]} | {
+        label: [program, *words] for label, words in lines.items()
+    }
+    options = {"cwd": folder, "env": os.environ | {"BSEM_STAN_ENGINE": engine}}
+    for label, words in lines.items():
+        run = partial(subprocess.run, words, capture_output=True, check=True, **options)
+        run()  # compiles
+        print(f"| {label} | {timed(run)[1]:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("cases", nargs="*", default=[*CASES, "commands"])
     parser.add_argument("--engine", default="embedded")
     arguments = parser.parse_args()
-    if len(arguments.cases) == 1:
-        measure(arguments.cases[0], arguments.engine)
-    else:
+    if len(arguments.cases) > 1:
+        print(f"| case | {' | '.join(CALLS)} | peak GB |", flush=True)
         for case in arguments.cases:
-            subprocess.run(
-                [sys.executable, __file__, case, "--engine", arguments.engine], check=True
-            )
+            command = [sys.executable, __file__, case, "--engine", arguments.engine]
+            subprocess.run(command, check=True)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            case = arguments.cases[0]
+            job = commands if case == "commands" else partial(measure, case)
+            job(arguments.engine, Path(scratch))

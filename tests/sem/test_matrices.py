@@ -43,7 +43,9 @@ def test_batches_equal_single_draws(holed):
     np.testing.assert_allclose(batched, [std_all(table, row) for row in values])
 
 
-def test_the_likelihood_is_the_normal_density_of_what_is_observed(holed, monkeypatch):
+@pytest.mark.parametrize("common", [0.05, 20])
+def test_the_likelihood_is_the_normal_density_of_what_is_observed(holed, monkeypatch, common):
+    monkeypatch.setattr("bsem_stan.sem.casewise._CASES_PER_WEIGHT", common)
     monkeypatch.setattr(likelihood, "WORKING_SIZE", 1)
     table, sample = prepare(MODEL, holed.sample(frac=1, random_state=0), group="school")
     implied = Layout(table).implied(draws(table, sample, 3))

@@ -15,6 +15,7 @@ from support import assert_engines_agree, assert_readable, dataset, mcse, refere
 
 import bsem_stan as bs
 from bsem_stan.inference.draws import Draws
+from bsem_stan.sem.matrices import row_values
 from bsem_stan.sem.ordered import forms
 from bsem_stan.sem.ordered.polychoric import latent_correlations
 from bsem_stan.sem.ordered.truncated import Truncated
@@ -118,6 +119,18 @@ def test_the_shear_changes_coordinates_and_nothing_else(name, bfi):
     ]
     np.testing.assert_allclose(plain.log_density(np.array(same)), sheared.log_density(points))
     assert np.isfinite(sheared.log_density(points)).all()
+
+
+def test_repeated_cases_are_worked_out_once_with_the_same_result(bfi):
+    problem = bs.CFA(N, ordered=True, **EQUAL).bind(pd.concat([bfi, bfi[::-2]], ignore_index=True))
+    draw = Draws(
+        tuple(problem.parameters.index), row_values(problem.table, problem.writer.start)[None, None]
+    )
+    exact = by_quadrature(problem, draw)[0]
+    np.testing.assert_allclose(
+        problem.pointwise(draw)(slice(100, 200))[0], exact[100:200], atol=5e-3
+    )
+    assert problem.total_log_likelihood(draw)[0] == pytest.approx(exact.sum(), abs=0.05)
 
 
 def test_likelihood_with_correlated_residuals_is_a_normal_box(bfi):

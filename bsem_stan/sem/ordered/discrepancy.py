@@ -70,13 +70,15 @@ def discrepancies(
         missing, unrelated = np.isnan(group.y), np.eye(covariates + len(group.sizes))
         unrelated[:covariates, :covariates] = group.correlations[:covariates, :covariates]
         conditioned = Conditioned(layout, values, index, group)
-        deviance += 2 * conditioned.at_mean.log_probability.sum()
+        gaps = np.flatnonzero(missing.any(axis=1))
+        deviance += 2 * conditioned.at_mean.log_probability @ conditioned.counts
         for draw, (probit, fitted) in enumerate(conditioned):
-            deviance[draw] -= 2 * fitted.log_probability.sum()
+            deviance[draw] -= 2 * fitted.log_probability @ conditioned.counts
             data = group
-            if missing.any():
-                filled = probit.observed(group, fitted.responses(rng, sweeps=1))
-                data = replace(group, y=np.where(missing, filled, group.y))
+            if len(gaps):
+                responses = fitted.responses(conditioned.which[gaps], rng, sweeps=1)
+                data = replace(group, y=group.y.copy())
+                data.y[missing] = probit.observed(group[gaps], responses)[missing[gaps]]
             both = data, replace(group, y=probit.simulate(group, rng))
             implied = joint_correlations(probit.matrices)
             pairs[draw] += [_correlation_misfit(each, implied) for each in both]

@@ -1,6 +1,6 @@
 """A model with ordered items, bound to data."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from bsem_stan.sem.ordered.discrepancy import discrepancies, joint_correlations
 from bsem_stan.sem.ordered.polychoric import tally
 from bsem_stan.sem.ordered.program import ProgramWriter
 from bsem_stan.sem.ordered.propagation import Approximation, matrix_root
-from bsem_stan.sem.ordered.sample import Conditioned, OrderedSample, Probit, split
+from bsem_stan.sem.ordered.sample import Conditioned, Group, OrderedSample, Probit, split
 from bsem_stan.sem.ordered.start import rough_estimate
 from bsem_stan.sem.ordered.thresholds import Thresholds
 from bsem_stan.sem.problem import StructuralProblem
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 # The error left, over the size of the correction; benchmarks/sem_ordered.py measures it.
 _UNCORRECTED, _UNCORRECTED_BINARY = 0.2, 0.06
 _MOST_ERROR = 0.25
+_MOST_KEPT = 20_000_000  # log-likelihoods of distinct cases
 
 
 class OrderedProblem(StructuralProblem):
@@ -87,10 +88,12 @@ class OrderedProblem(StructuralProblem):
     @cached_property
     def likelihood_error(self) -> float:
         values = row_values(self.table, self.writer.start[None])
-        groups = enumerate(self.sample.groups)
-        fitted = (Conditioned(self.layout, values, *each).at_mean for each in groups)
         share = _UNCORRECTED if max(self.table.categories.values()) > 2 else _UNCORRECTED_BINARY
-        return share * sum(float(np.abs(each.correction()).sum()) for each in fitted)
+        groups = self._conditioned(values)
+        return share * sum(float(abs(each.at_mean.correction()) @ each.counts) for each in groups)
+
+    def _conditioned(self, values: Array) -> Iterator[Conditioned]:
+        return (Conditioned(self.layout, values, *each) for each in enumerate(self.sample.groups))
 
     def evidence_refusal(self) -> str | None:
         if self.prior_alone is not None and self.likelihood_error > _MOST_ERROR:
@@ -143,10 +146,24 @@ class OrderedProblem(StructuralProblem):
         part = replace(cases, y=cases.y[units], x=cases.x[units], group=cases.group[units])
         result = np.empty((len(values), len(part.y)))
         for index, rows, group in split(self.table, part):
-            distinct, which = group.distinct
-            logs = Conditioned(self.layout, values, index, distinct).log_likelihood()
-            result[:, rows] = logs[:, which]
+            each = Conditioned(self.layout, values, index, group)
+            result[:, rows] = np.array([*each.log_likelihoods()])[:, each.which]
         return result
+
+    def pointwise(self, draws: Draws) -> Callable[[slice], Array]:
+        sizes = [group.distinct[0].n for group in self.sample.groups]
+        if len(draws) * sum(sizes) > _MOST_KEPT:
+            return super().pointwise(draws)
+        groups = list(self._conditioned(draws.matrix()))
+        logs = np.hstack([[*each.log_likelihoods()] for each in groups])
+        column = np.empty(self.n, dtype=int)
+        for index, rows in enumerate(self.sample.cases.members(len(groups))):
+            column[rows] = sum(sizes[:index]) + groups[index].which
+        return lambda units: logs[:, column[units]]
+
+    def total_log_likelihood(self, draws: Draws) -> Array:
+        groups = self._conditioned(draws.matrix())
+        return np.sum([[logs @ g.counts for logs in g.log_likelihoods()] for g in groups], axis=0)
 
     def simulate(self, draw: Draws, rng: np.random.Generator) -> pd.DataFrame:
         cases, data = self.sample.cases, self.data.copy()
@@ -198,7 +215,7 @@ class OrderedProblem(StructuralProblem):
             result = np.full((len(frame), factors), np.nan)
             for (_, rows, group), walk in zip(parts, walks, strict=True):
                 probit, fitted = next(walk)
-                latents = _latents(probit.matrices, group.x, fitted, rng)
+                latents = _latents(probit.matrices, group, fitted, rng)
                 result[kept[rows]] = latents[:, :factors]
             yield result
 
@@ -212,13 +229,14 @@ def _rising(levels: pd.Index) -> str:
 
 
 def _latents(
-    matrices: Matrices, x: Array, fitted: Approximation, rng: np.random.Generator | None
+    matrices: Matrices, group: Group, fitted: Approximation, rng: np.random.Generator | None
 ) -> Array:
     """Return each case's latents given its items: their mean, or with `rng` a draw."""
-    latent = matrices.latent
-    prior, cross = latent.intercept + x @ latent.slope.T, matrices.lambda_ @ latent.covariance
+    latent, which = matrices.latent, group.distinct[1]
+    prior = latent.intercept + group.x @ latent.slope.T
+    cross = matrices.lambda_ @ latent.covariance
     if rng is None:
-        return prior + fitted.pull @ cross
+        return prior + (fitted.pull @ cross)[which]
     slopes = np.linalg.solve(matrices.implied.covariance, cross)
     noise = rng.standard_normal(prior.shape) @ matrix_root(latent.covariance - cross.T @ slopes).T
-    return prior + fitted.responses(rng) @ slopes + noise
+    return prior + fitted.responses(which, rng) @ slopes + noise

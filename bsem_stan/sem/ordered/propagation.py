@@ -121,15 +121,18 @@ class Approximation:
             total += (terms * link**3).sum(axis=1)
         return total
 
-    def responses(self, rng: np.random.Generator, sweeps: int = _GIBBS_SWEEPS) -> Array:
-        """Draw the centred latent responses: from the approximation, then by Gibbs sampling."""
-        box = self.box
+    def responses(
+        self, cases: Array, rng: np.random.Generator, sweeps: int = _GIBBS_SWEEPS
+    ) -> Array:
+        """Draw some cases' centred latent responses: from the approximation, then by Gibbs."""
+        box, z = self.box, self.mean[cases]
+        lower, upper = box.lower[cases], box.upper[cases]
         sd, weighted = np.sqrt(box.noise), box.root / box.noise[:, None]
         covariance = np.linalg.inv(np.eye(box.root.shape[1]) + box.root.T @ weighted)
-        z = self.mean + times(np.linalg.cholesky(self.covariance), rng.normal(size=self.mean.shape))
+        z += times(np.linalg.cholesky(self.covariance[cases]), rng.normal(size=z.shape))
         for _ in range(sweeps):
             common = z @ box.root.T
-            errors = Truncated((box.lower - common) / sd, (box.upper - common) / sd).draw(rng)
+            errors = Truncated((lower - common) / sd, (upper - common) / sd).draw(rng)
             responses = common + sd * errors
             z = responses @ weighted @ covariance
             z += rng.normal(size=z.shape) @ np.linalg.cholesky(covariance).T

@@ -66,7 +66,10 @@ class Group:
         """The distinct cases, and which of them each case is."""
         rows = np.nan_to_num(np.hstack([self.y, self.x]), nan=np.inf)
         _, first, which = np.unique(rows, axis=0, return_index=True, return_inverse=True)
-        return replace(self, y=self.y[first], x=self.x[first]), which.ravel()
+        return self[first], which.ravel()
+
+    def __getitem__(self, cases: Array) -> "Group":
+        return replace(self, y=self.y[cases], x=self.x[cases])
 
 
 def split(table: ParameterTable, cases: Cases) -> Iterator[tuple[int, Array, Group]]:
@@ -187,19 +190,26 @@ class Probit:
 
 
 class Conditioned:
-    """A group's cases under many draws. Each starts from the approximation at their mean."""
+    """A group's distinct cases under many draws. Each starts from the approximation at their mean.
+
+    Attributes:
+        which: The distinct case that each of the group's is.
+        counts: How often each occurs.
+    """
 
     def __init__(self, layout: Layout, values: Array, index: int, group: Group) -> None:
-        self.layout, self.values, self.index, self.group = layout, values, index, group
+        self.layout, self.values, self.index = layout, values, index
+        self.distinct, self.which = group.distinct
+        self.counts = np.bincount(self.which)
         (centre,) = Probit.each(layout, values.mean(axis=0)[None], index)
-        self.at_mean = centre.box(group).propagate()
+        self.at_mean = centre.box(self.distinct).propagate()
 
     def __iter__(self) -> Iterator[tuple[Probit, Approximation]]:
         sites = self.at_mean.precision, self.at_mean.shift
         for probit in Probit.each(self.layout, self.values, self.index):
-            yield probit, probit.box(self.group).propagate(sites, tolerance=0.02)
+            yield probit, probit.box(self.distinct).propagate(sites, tolerance=0.02)
 
-    def log_likelihood(self) -> Array:
-        """Return the log-likelihood by draw and case."""
-        # The correction is small, and hardly changes from draw to draw.
-        return np.array([each.log_probability for _, each in self]) + self.at_mean.correction()
+    def log_likelihoods(self) -> Iterator[Array]:
+        """Yield the distinct cases' log-likelihoods under each draw."""
+        correction = self.at_mean.correction()  # is small, and hardly changes from draw to draw
+        return (each.log_probability + correction for _, each in self)

@@ -18,7 +18,7 @@ from bsem_stan.sem.assignment import choose_priors, kind, minor_key
 from bsem_stan.sem.coordinates import Coordinates
 from bsem_stan.sem.covariances import Block, find_blocks
 from bsem_stan.sem.identification import check_identified, unidentified
-from bsem_stan.sem.matrices import Layout
+from bsem_stan.sem.matrices import Layout, row_values
 from bsem_stan.sem.rows import MINOR, ParameterTable
 from bsem_stan.sem.scales import Scales
 from bsem_stan.sem.start import plain_estimate, prior_spreads, settle_signs
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from bsem_stan.sem.model import SEM
 
 _NARROW, _FLAT = 0.5, 0.99  # standardised prior SDs that do, and do not, identify a parameter
+_FAR = 1.5  # factor SDs
 
 
 class StructuralProblem(Problem):
@@ -78,8 +79,24 @@ class StructuralProblem(Problem):
 
     @property
     def faint(self) -> list[int]:
-        """The free parameters that the data do not show to be positive."""
-        return np.flatnonzero(self.start < 2.5 * self.errors).tolist()
+        """The free variances in whose SD no path should be sampled.
+
+        One that the data do not show to be positive would make a funnel. That of a factor whose
+        mean is far from 0 would bend the ridge that each loading makes with its intercept.
+        """
+        rows, values = self.table.rows, row_values(self.table, self.start)
+        means = {
+            (row.group, row.level, row.lhs): value
+            for row, value in zip(rows, values, strict=True)
+            if row.family == "means"
+        }
+        far = [
+            row.free
+            for row, variance in zip(rows, values, strict=True)
+            if row.is_variance and row.free is not None
+            if means.get((row.group, row.level, row.lhs), 0) ** 2 > _FAR**2 * variance
+        ]
+        return [*np.flatnonzero(self.start < 2.5 * self.errors).tolist(), *far]
 
     @cached_property
     def coordinates(self) -> Coordinates:

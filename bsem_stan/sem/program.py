@@ -60,10 +60,11 @@ class ProgramWriter:
         program = replace(self._program(tuned=True), plain=self._program(tuned=False))
         table = self.layout.table
         shared = any(len({row.group for row in rows}) > 1 for rows in tied_rows(table))
-        if not (shared or table.approximate):
-            return program
-        # Groups that share parameters all move together against the reference group.
-        return replace(program, dense_up_to=1500, costly=table.n_free > 400)
+        if shared or table.approximate:
+            # Groups that share parameters all move together against the reference group.
+            return replace(program, dense_up_to=1500, costly=table.n_free > 400)
+        # Gaps make a gradient dearer, and the metric's own cost counts for less.
+        return replace(program, dense_up_to=400) if self.gaps else program
 
     def free_values(self, stan: Mapping[str, Array]) -> Array:
         """Return the table's free parameters, by draw, from either form's variables."""

@@ -52,6 +52,17 @@ def test_flat_cross_loadings_are_named_as_not_identified():
     assert fit.summary().startswith("NOT CONVERGED")
 
 
+@pytest.mark.parametrize("shift", [3, 1000])
+def test_a_marker_intercept_may_be_fixed_far_from_its_items_mean(shift):
+    model = bs.CFA("f =~ x1 + x2 + x3; g =~ x4 + x5 + x6; x1 + x4 ~ 0*1; f + g ~ 1")
+    data = grant_white()[list(ITEMS)] + shift
+    fit = model.fit(data, seed=1)
+    table = fit.parameters().assign(ml=model.fit_ml(data).parameters()["est"]).query("free")
+    assert fit.converged
+    assert fit.run.chains.statistic("n_steps").mean() < 31
+    assert (abs(table["median"] - table["ml"]) < 0.5 * table["sd"]).all()
+
+
 def test_evidence_equals_importance_sampling():
     case = reference("evidence")["cfa_three_indicators"]
     unit = bs.Normal(0, sd=1)

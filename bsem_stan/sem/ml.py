@@ -4,8 +4,8 @@ Starts, steps and tolerances are all in units of the information's diagonal, so 
 scales do not matter.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -155,7 +155,6 @@ def estimate(
     sample: Statistics,
     penalty: tuple[Array, Array] | None = None,
     *,
-    held: Mapping[int, float] | None = None,
     tolerance: float = 1e-10,
     attempts: int = 1,
 ) -> Estimate:
@@ -165,12 +164,9 @@ def estimate(
 
     Args:
         penalty: The precision matrix and the mean of a normal prior on the free parameters.
-        held: Values at which to hold some free parameters, by their index.
         tolerance: The squared distance to the maximum, in standard errors, at which to stop.
         attempts: How many starts to try until one converges.
     """
-    if held:
-        return _holding(table, sample, penalty, held, tolerance, attempts)
     objective = Objective(table, sample, penalty)
     rng = np.random.default_rng(0)
     results: list[Estimate] = []
@@ -184,34 +180,6 @@ def estimate(
                 break
     highest = max(results, key=lambda result: result.log_likelihood)
     return results[-1] if results[-1].converged else highest
-
-
-def _holding(
-    table: ParameterTable,
-    sample: Statistics,
-    penalty: tuple[Array, Array] | None,
-    held: Mapping[int, float],
-    tolerance: float,
-    attempts: int,
-) -> Estimate:
-    """Estimate the model with some parameters fixed; those get no information."""
-    moving = [free for free in range(table.n_free) if free not in held]
-    number: dict[int | None, int] = {free: index for index, free in enumerate(moving)}
-    rows = tuple(
-        row
-        if row.free is None
-        else replace(row, free=number.get(row.free), value=held.get(row.free))
-        for row in table.rows
-    )
-    block = np.ix_(moving, moving)
-    penalty = penalty and (penalty[0][block], penalty[1][moving])
-    found = estimate(
-        replace(table, rows=rows), sample, penalty, tolerance=tolerance, attempts=attempts
-    )
-    free, information = np.zeros(table.n_free), np.zeros((table.n_free, table.n_free))
-    free[list(held)], free[moving] = list(held.values()), found.free
-    information[block] = found.information
-    return replace(found, free=free, information=information)
 
 
 def _admissible(objective: Objective, free: Array) -> Array:

@@ -139,14 +139,12 @@ def test_a_feedback_loop_is_solved_beyond_its_pole():
     assert fit.parameters().loc["y5 ~ y1", "est"] == pytest.approx(-weights[1] / weights[0], 1e-4)
 
 
-def test_held_and_penalised_cross_loadings_give_the_plain_model():
+def test_penalised_cross_loadings_give_the_plain_model():
     table, sample = prepare(THREE_FACTORS, HS, std_lv=True, cross_loadings=True)
     minor = np.array([table.rows[index].origin == "cross_loading" for index in table.free_rows])
     plain = fitted(THREE_FACTORS, HS, std_lv=True).free
-    held = estimate(table, sample, held=dict.fromkeys(np.flatnonzero(minor), 0.0))
     tight = estimate(table, sample, (np.diag(1e9 * minor), np.zeros(len(minor))))
-    for found in (held, tight):
-        np.testing.assert_allclose(found.free[~minor], plain, atol=1e-4)
+    np.testing.assert_allclose(tight.free[~minor], plain, atol=1e-4)
 
 
 def test_a_model_with_nothing_free_has_a_likelihood():

@@ -24,6 +24,7 @@ from bsem_stan.stan.engines import Embedded
 from bsem_stan.stan.program import Program, render
 
 MOST_SAMPLED = 100_000  # latent values; their draws then take about 3 GB
+MOST_FEATURES = 20_000_000  # a grid's distinct cases times their categories
 
 # Nodes this many posterior SDs of a factor apart give a case a relative error of 1e-4 at most.
 _SPACING = 1.4
@@ -94,19 +95,21 @@ class ProgramWriter:
         structure = self.structure
         separate = structure.theta != "full" and structure.cells["theta"].diagonal.used.all()
         if not separate or structure.psi == "singular":
-            form = forms.responses(self.groups)
-        elif grid := self._grid():
-            form = forms.quadrature(self.groups, grid)
-        else:
-            form = forms.scores(self.groups, len(self.layout.latents))
-        if form.sampled > MOST_SAMPLED:
-            remedy = "drop the residual covariances, " if form.name == "responses" else ""
+            unknown = sum((np.isnan(g.y) | (g.sizes > 0)).sum() for g in self.groups)
+            self._check_sampled(unknown, "drop the residual covariances, ")
+            return forms.responses(self.groups)
+        if grid := self._grid():
+            return forms.quadrature(self.groups, grid)
+        self._check_sampled(self.sample.n * len(self.layout.latents))
+        return forms.scores(self.groups, len(self.layout.latents))
+
+    def _check_sampled(self, count: int, remedy: str = "") -> None:
+        if count > MOST_SAMPLED:
             raise DataError(
-                f"This model must sample {form.sampled:,} latent values for its {self.sample.n:,} "
+                f"This model must sample {count:,} latent values for its {self.sample.n:,} "
                 f"cases, and the limit is {MOST_SAMPLED:,}. Fit a random sample of the rows, "
-                f"{remedy}fit one or two factors at a time, or leave out ordered=."
+                f"{remedy}fit fewer factors at a time, or leave out ordered=."
             )
-        return form
 
     def _grid(self) -> Grid | None:
         """Return a grid fine enough for the whole posterior, unless sampling scores is faster."""
@@ -166,7 +169,7 @@ class ProgramWriter:
         cost = nodes * (cases * each + 40 * features * len(self.groups))
         worth = 5 if self.sample.n * len(grid.reach) <= MOST_SAMPLED else 12
         allowed = max(worth * 50 * self.sample.n * len(sizes), _CHEAP_GRADIENT)
-        return bool(cost < allowed and grid.reach.max() < 25)
+        return bool(cost < allowed and grid.reach.max() < 25 and cases * features <= MOST_FEATURES)
 
     def _pilot_draws(self, grid: Grid) -> Array:
         """Return a hundred rough draws of the free parameters."""

@@ -83,15 +83,21 @@ def choose_priors(
     scales: Scales,
     priors: Mapping[str, Prior],
     minor: Mapping[str, Prior],
+    wider: Mapping[str, float],
 ) -> list[Choice]:
-    """Return each free parameter's prior; `minor` holds the two small-variance arguments."""
+    """Return each free parameter's prior.
+
+    Args:
+        minor: The two small-variance arguments.
+        wider: The factors by which collinearity widens the defaults of some rows.
+    """
     named, tied = _named(table, priors), tied_rows(table)
     given = [_specific(rows, named) or _by_class(rows[0], priors, minor) for rows in tied]
     own_intercepts = any(choice and kind(choice.row) == "intercept" for choice in given)
-    reach = 0.0 if means_are_free(table) and not own_intercepts else _reach(table, scales)
+    reach = 0.0 if means_are_free(table) and not own_intercepts else _reach(table, scales, wider)
     markers = {(row.level, row.lhs) for row in table.rows if row.op == "=~" and row.value}
     return [
-        choice or _default(rows[0], scales, reach, markers)
+        choice or _default(rows[0], scales, reach, markers, wider.get(rows[0].name, 1.0))
         for choice, rows in zip(given, tied, strict=True)
     ]
 
@@ -193,7 +199,7 @@ def _by_class(row: Row, priors: Mapping[str, Prior], minor: Mapping[str, Prior])
     return Choice(row, priors[found[0]], keys[found[0]], "class") if found else None
 
 
-def _reach(table: ParameterTable, scales: Scales) -> float:
+def _reach(table: ParameterTable, scales: Scales, wider: Mapping[str, float]) -> float:
     """Return how many SDs from an item's mean its intercept, or a factor's mean, may lie.
 
     They lie far off when a predictor's mean is far from 0, or an item's mean is far
@@ -205,7 +211,8 @@ def _reach(table: ParameterTable, scales: Scales) -> float:
     # A within predictor moves a between intercept by within SDs, which may be far larger.
     between = scales.at(2).units
     stretch = max([1.0, *(scales.units[n] / between[n] for n in scales.centres if n in between)])
-    return math.hypot(
+    widest = max((wider.get(row.name, 1.0) for row in table.rows if row.op == "~"), default=1.0)
+    return widest * math.hypot(
         *(
             (own.centres[name] - gap) / own.units[name] * (stretch if level == 1 else 1)
             for (level, name), gap in gaps.items()
@@ -214,10 +221,12 @@ def _reach(table: ParameterTable, scales: Scales) -> float:
     )
 
 
-def _default(row: Row, scales: Scales, reach: float, markers: set[tuple[int, str]]) -> Choice:
-    unit = scales.unit(row)
+def _default(
+    row: Row, scales: Scales, reach: float, markers: set[tuple[int, str]], wider: float
+) -> Choice:
+    unit = wider * scales.unit(row)
     if row.is_variance:
-        return Choice(row, HalfNormal(sd=2 * math.sqrt(unit)), "sd", "default")
+        return Choice(row, HalfNormal(sd=2 * wider * scales.sd(row)), "sd", "default")
     prior: Prior
     if row.op == "~~":
         prior = LKJ(1 if kind(row) == "factor_covariance" else 2)

@@ -15,6 +15,7 @@ from bsem_stan.inference.problem import Problem
 from bsem_stan.inference.summary import Section
 from bsem_stan.priors import InverseWishart, Prior
 from bsem_stan.sem.assignment import choose_priors, kind, minor_key
+from bsem_stan.sem.collinearity import widenings
 from bsem_stan.sem.coordinates import Coordinates
 from bsem_stan.sem.covariances import Block, find_blocks
 from bsem_stan.sem.identification import check_identified, unidentified
@@ -49,7 +50,8 @@ class StructuralProblem(Problem):
         self.model, self.data, self.table, self.sample, self.like = model, data, table, sample, like
         self.n, self.dropped = sample.n, sample.dropped
         self.scales: Scales = like.scales if like else scales
-        choices = choose_priors(table, self.scales, model.priors, model.minor_priors)
+        self._wider: Mapping[str, float] = like._wider if like else widenings(table, scales, sample)
+        choices = choose_priors(table, self.scales, model.priors, model.minor_priors, self._wider)
         self.blocks, self.choices = find_blocks(table, choices)
         spreads = prior_spreads(self.choices, self.scales)
         minor = {j for j, choice in enumerate(self.choices) if choice.row.origin in MINOR}

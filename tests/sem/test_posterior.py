@@ -30,6 +30,14 @@ def assert_same_posterior(first, second, names=None):
     assert (abs(a.loc[names, "mean"] - b.loc[names, "mean"]) < 4.5 * error).all()
 
 
+def assert_near_maximum_likelihood(model, data):
+    fit = model.fit(data, seed=1)
+    table = fit.parameters().assign(ml=model.fit_ml(data).parameters()["est"]).query("free")
+    assert fit.converged
+    assert (abs(table["median"] - table["ml"]) < 0.5 * table["sd"]).all()
+    return fit
+
+
 @pytest.mark.parametrize(
     ("variance", "ppp", "tolerance", "found"),
     [(0.01, 0.436, 0.06, ["visual =~ x9"]), (0.0001, 0.023, 0.02, [])],
@@ -55,12 +63,24 @@ def test_flat_cross_loadings_are_named_as_not_identified():
 @pytest.mark.parametrize("shift", [3, 1000])
 def test_a_marker_intercept_may_be_fixed_far_from_its_items_mean(shift):
     model = bs.CFA("f =~ x1 + x2 + x3; g =~ x4 + x5 + x6; x1 + x4 ~ 0*1; f + g ~ 1")
-    data = grant_white()[list(ITEMS)] + shift
-    fit = model.fit(data, seed=1)
-    table = fit.parameters().assign(ml=model.fit_ml(data).parameters()["est"]).query("free")
-    assert fit.converged
+    fit = assert_near_maximum_likelihood(model, grant_white()[list(ITEMS)] + shift)
     assert fit.run.chains.statistic("n_steps").mean() < 31
-    assert (abs(table["median"] - table["ml"]) < 0.5 * table["sd"]).all()
+
+
+@pytest.mark.parametrize("first", [11, 70])
+def test_defaults_allow_for_times_that_are_ages(first):
+    times = " + ".join(f"{first + k}*t{k + 1}" for k in range(4))
+    model = bs.Growth(f"i =~ 1*t1 + 1*t2 + 1*t3 + 1*t4; s =~ {times}; i + s ~ x1")
+    assert_near_maximum_likelihood(model, dataset("demo_growth"))
+
+
+@pytest.mark.parametrize("syntax", ["y ~ age + square", "f =~ y + z + w; f ~ age + square"])
+def test_defaults_allow_for_a_covariate_and_its_square(syntax):
+    rng = np.random.default_rng(1)
+    age = rng.uniform(40, 60, 300)
+    level = rng.standard_normal(300) - ((age - 50) / 8) ** 2
+    items = {name: level + rng.standard_normal(300) for name in "yzw"}
+    assert_near_maximum_likelihood(bs.SEM(syntax), {"age": age, "square": age**2, **items})
 
 
 def test_evidence_equals_importance_sampling():

@@ -88,6 +88,33 @@ SEM = {
         "nlme::bdf",
         "f =~ IQ.verb + IQ.perf + aritPRET + langPRET; langPOST + aritPOST ~ f + ses",
     ),
+    "Cars93": (
+        "transform(MASS::Cars93, square = Length^2)",
+        "f =~ MPG.city + MPG.highway + Fuel.tank.capacity; f ~ Length + square",
+    ),
+    "Orthodont growth": (
+        "setNames(data.frame(matrix(nlme::Orthodont$distance, 27, byrow = TRUE)), letters[1:4])",
+        "i =~ 1*a + 1*b + 1*c + 1*d; s =~ 8*a + 10*b + 12*c + 14*d; i + s ~ 1; a + b + c + d ~ 0*1",
+    ),
+}
+
+LSAT = "local({{data(bock, package = 'psych'); data.frame({})}})"
+ORDERED = {
+    "lsat6": (LSAT.format("lsat6"), "f =~ NA*Q1 + Q2 + Q3 + Q4 + Q5; f ~~ 1*f"),
+    "lsat7": (LSAT.format("lsat7"), "f =~ NA*Q1 + Q2 + Q3 + Q4 + Q5; f ~~ 1*f"),
+}
+
+# name: R expression with a column `cluster`, syntax
+TESTS = "f{0} =~ aritPRET + langPRET + aritPOST + langPOST"
+TWO_LEVEL = {
+    "bdf by school": (
+        "transform(nlme::bdf, cluster = as.integer(schoolNR))",
+        f"level: 1\n{TESTS.format('w')}\nlevel: 2\n{TESTS.format('b')}",
+    ),
+    "Hsb82": (
+        "transform(mlmRev::Hsb82, cluster = as.integer(school))",
+        "level: 1\nmAch ~ cses\nlevel: 2\nmAch ~ meanses",
+    ),
 }
 
 # name: R expression with a column `truth`, markers
@@ -105,7 +132,13 @@ for (v in names(d)) if (is.factor(d[[v]])) d[[v]] <- paste0('l', d[[v]])
 write.csv(d, row.names = FALSE, na = ''); cat('=====')
 cat(jsonlite::toJSON(as.list(suppressWarnings(suppressMessages({peer}))), digits = NA))
 """
-R_LAVAAN = "lavaan::coef(lavaan::sem('{}', d, meanstructure = TRUE, missing = 'ml'))"
+R_LAVAAN = "lavaan::coef(lavaan::sem('{}', d, {}))"
+# the cases, their arguments for us, and those for lavaan
+STRUCTURAL = [
+    (SEM, {}, "meanstructure = TRUE, missing = 'ml'"),
+    (ORDERED, {"ordered": True}, "ordered = TRUE, parameterization = 'theta'"),
+    (TWO_LEVEL, {"cluster": "cluster"}, "cluster = 'cluster'"),
+]
 
 
 def from_r(data, peer="NULL"):
@@ -117,6 +150,7 @@ def from_r(data, peer="NULL"):
 
 
 def squeezed(name):
+    name = name.replace(" [within]", "").replace(" [between]", ".l2")
     return "".join(char for char in name.replace("[T.", "") if char not in " ()]").replace(
         "**", "^"
     )
@@ -146,11 +180,13 @@ def run(name):
         call = f"glmer({formula}, d, {family[0]})" if family else f"lmer({formula}, d)"
         data, estimates = from_r(source, f"lme4::fixef(lme4::{call})")
         model = bs.Mixed(formula, family=family[0] if family else "gaussian")
-    elif name in SEM:
-        data, estimates = from_r(SEM[name][0], R_LAVAAN.format(SEM[name][1]))
-        model = bs.SEM(SEM[name][1])
-    else:
+    elif name in ROC:
         data, model = from_r(ROC[name][0])[0], bs.BROC(ROC[name][1])
+    else:
+        cases, ours, theirs = next(kind for kind in STRUCTURAL if name in kind[0])
+        source, syntax = cases[name]
+        data, estimates = from_r(source, R_LAVAAN.format(syntax, theirs))
+        model = bs.SEM(syntax, **ours)
     fit, spent = timed(lambda: model.fit(data, seed=1, engine="embedded", progress=False))
     check = roc_verdict(fit, data, ROC[name][1]) if name in ROC else largest_gap(fit, estimates)
     why = "" if fit.converged else f"NOT CONVERGED: {fit.diagnostics().problems[0]}"
@@ -160,5 +196,5 @@ def run(name):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", bs.ConvergenceWarning)
-    converged = [run(name) for name in sys.argv[1:] or [*SEM, *MIXED, *ROC]]
+    converged = [run(name) for name in sys.argv[1:] or [*SEM, *ORDERED, *TWO_LEVEL, *MIXED, *ROC]]
     print(f"{sum(converged)} of {len(converged)} converged")

@@ -1,7 +1,7 @@
 """The prior of each parameter of a mixed model: the user's, or a default on the data's scale.
 
-A default depends on the outcome and on the parameter's own term alone, so two models give the
-parameters that they share the same prior.
+Unless columns are nearly collinear, a default depends on the outcome and on the parameter's own
+term alone, so two models give the parameters that they share the same prior.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bsem_stan._types import Array
-from bsem_stan.data.design import INTERCEPT, Design, plain_name
+from bsem_stan.data.design import INTERCEPT, Design, plain_name, square_root
 from bsem_stan.errors import ModelError, listed
 from bsem_stan.mixed.families import Poisson
 from bsem_stan.mixed.structure import Factor, Structure
@@ -107,11 +107,13 @@ class Priors:
     def _coefficients(self, design: Design) -> tuple[tuple[Element, ...], Array]:
         scale, (level, centred, to_prior) = self._scale, _centred(design)
         reach = scale.unit if level else np.hypot(scale.unit, scale.centre)
-        sizes, identity, elements = _sizes(centred), np.eye(len(to_prior)), []
+        identity, elements = np.eye(len(to_prior)), []
+        # Collinear columns can have large coefficients that cancel, so their priors are wider.
+        sds = reach * np.maximum(_WIDTH / _sizes(centred), 1 / _unexplained(centred))
         for label, columns in design.terms.items():
             for k in columns:
                 name = design.names[k]
-                default = Normal(0, sd=_WIDTH * reach / sizes[k])
+                default = Normal(0, sd=sds[k])
                 if k in level:
                     default = Normal(scale.centre, sd=_WIDTH * scale.unit)
                 at_means = name + _AT_MEANS
@@ -209,6 +211,12 @@ def _recognised(given: Mapping[str, Prior], structure: Structure) -> dict[str, P
 def _sizes(columns: Array) -> Array:
     """Return each column's SD, or its value if it is constant."""
     return np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0, ddof=1), np.abs(columns[0]))
+
+
+def _unexplained(columns: Array) -> Array:
+    """Return the SD of what is left of each column when the others have explained all they can."""
+    inverse = np.linalg.inv(square_root(columns))
+    return 1 / np.linalg.norm(inverse, axis=1) / np.sqrt(len(columns) - 1)
 
 
 def _centred(design: Design) -> tuple[tuple[int, ...], Array, Array]:

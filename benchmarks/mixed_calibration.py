@@ -1,44 +1,64 @@
-"""Simulation-based calibration of each mixed family, and of the Gaussian plans.
+"""Simulation-based calibration of every branch of the mixed models' templates.
 
-python benchmarks/mixed_calibration.py [replications]
+python benchmarks/mixed_calibration.py [replications [case ...]]
 """
 
 import sys
 
 import numpy as np
 import pandas as pd
+from measure import timed
 
 import bsem_stan as bs
 
-PRIORS = {
-    "Intercept": bs.Normal(0.5, sd=1),
-    "coefficient": bs.Normal(0, sd=0.5),
-    "group_sd": bs.HalfNormal(sd=1),
-}
-MODELS = [
-    bs.Mixed("y ~ x + (x | a)", priors=PRIORS),
-    bs.Mixed("y ~ x + (1 | a) + (1 | b)", known_se="se", priors=PRIORS),
-    bs.Mixed("cbind(y, 5 - y) ~ x + (1 | a)", family="binomial", priors=PRIORS),
-    bs.Mixed("y ~ x + (1 | a)", family="bernoulli", link="probit", priors=PRIORS),
-    bs.Mixed("y ~ x + (1 | a)", family="poisson", priors=PRIORS),
-    bs.Mixed("y ~ x + (1 | a)", family="negative_binomial", priors=PRIORS).with_prior(
-        "shape", bs.Gamma(4, 1)
+FIXED = {"Intercept": bs.Normal(0.5, sd=1), "coefficient": bs.Normal(0, sd=0.5)}
+PRIORS = FIXED | {"group_sd": bs.HalfNormal(sd=1)}
+BOUNDED = PRIORS | {"x": bs.HalfNormal(sd=0.5), "group_sd": bs.Uniform(0, 2)}
+SHAPE = {"shape": bs.Gamma(4, 1)}
+
+# name: the number of rows, and the model
+CASES = {
+    "regression": (30, bs.Mixed("y ~ x * half", priors=FIXED)),
+    "slopes": (30, bs.Mixed("y ~ x + (x | five)", priors=PRIORS)),
+    "bounded": (30, bs.Mixed("y ~ x + (1 | five)", priors=BOUNDED)),
+    "nested": (60, bs.Mixed("y ~ x + (1 | five) + (1 | ten)", priors=PRIORS)),
+    "crossed": (30, bs.Mixed("y ~ x + (1 | five) + (1 | third)", known_se="se", priors=PRIORS)),
+    "sampled": (210, bs.Mixed("y ~ x + (1 | five) + (1 | item)", priors=PRIORS)),
+    "logit": (
+        30,
+        bs.Mixed("cbind(y, 5 - y) ~ half + (1 | five)", family="binomial", priors=PRIORS),
     ),
-]
+    "probit": (
+        30,
+        bs.Mixed("y ~ x + (1 | five)", family="bernoulli", link="probit", priors=PRIORS),
+    ),
+    "poisson": (40, bs.Mixed("y ~ x + (1 | five) + (1 | ten)", family="poisson", priors=PRIORS)),
+    "negative-binomial": (
+        30,
+        bs.Mixed("y ~ half + (1 | five)", family="negative_binomial", priors=PRIORS | SHAPE),
+    ),
+    "many-effects": (520, bs.Mixed("y ~ x + (1 | two)", family="bernoulli", priors=PRIORS)),
+}
 
 
-def main(replications: int = 200) -> None:
-    """Print the p-value of the test that each model's ranks are uniform."""
-    rng, rows = np.random.default_rng(1), np.arange(30)
-    design = pd.DataFrame({"a": rows // 5, "b": rows % 3, "x": rng.standard_normal(30)})
-    design["se"] = rng.uniform(0.5, 1.5, 30)
-    for model in MODELS:
-        result = bs.calibrate(
-            model, design, replications=replications, workers=1, chains=1, draws=390
-        )
-        verdict = "passed" if result.passed else "FAILED"
-        print(f"{verdict}, p = {result.p_value:.2f}:", *model.describe()[:2], flush=True)
+def design(count: int) -> pd.DataFrame:
+    """Return rows in nested groups of two, five and ten, which the other factors cross."""
+    rng, row = np.random.default_rng(1), np.arange(count)
+    nested = {"two": row // 2, "five": row // 5, "ten": row // 10}
+    crossed = {"half": row % 2, "third": row % 3, "item": row % 41}
+    values = {"x": rng.standard_normal(count), "se": rng.uniform(0.5, 1.5, count)}
+    return pd.DataFrame(nested | crossed | values)
+
+
+def study(name: str, replications: int) -> None:
+    """Print the p-value of the test that a case's ranks are uniform."""
+    rows, model = CASES[name]
+    options = {"replications": replications, "workers": 1, "chains": 1, "draws": 390}
+    result, spent = timed(lambda: bs.calibrate(model, design(rows), **options))
+    verdict = "passed" if result.passed else "FAILED"
+    print(f"{name}: {verdict}, p = {result.p_value:.3f}, {len(result.ranks)} fitted, {spent:.0f} s")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    for case in sys.argv[2:] or CASES:
+        study(case, int(sys.argv[1]) if len(sys.argv) > 1 else 200)

@@ -4,7 +4,9 @@ The program samples coefficients and group effects as standardised departures fr
 The change of variables is exact whatever the guide says: a poor one costs time, not accuracy.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import linalg, sparse
@@ -20,6 +22,11 @@ from bsem_stan.mixed.structure import (
 )
 
 _LONGEST_STEP = 2.0  # of a row's linear predictor in one round, lest the linearisation overshoot
+_GAUSSIAN_ROUNDS, _MOST_ROUNDS = 6, 60
+_SETTLED = 0.003  # the longest move that ends the rounds, in residual SDs
+_SIMULATIONS = 8
+_NODES = np.sqrt(3) * np.array([[-1], [0], [1]])  # of Gauss-Hermite quadrature
+_MASSES = np.array([1, 4, 1]) / 6
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,12 @@ class Guide:
     def sensitivity(self, factor: Factor) -> Array:
         """Return Z' V^-1 X by level and effect: how the effects' variance reaches beta's."""
         return np.linalg.inv(self.covariances[factor]) @ self.effects[factor][..., 1:]
+
+    def support(self, factor: Factor) -> Array:
+        """Return about how far the log-likelihood falls when each effect's SD is set to 0."""
+        information, _ = self.pseudo_data(factor, ())
+        signal = np.einsum("jaa,aa->ja", information, self.covariances[factor]).clip(0)
+        return (signal - np.log1p(signal)).sum(axis=0) / 2
 
     def pseudo_data(self, factor: Factor, around: tuple[Factor, ...]) -> tuple[Array, Array]:
         """Return each level's information, and the scores that would put it at `effects`.
@@ -89,69 +102,131 @@ def _solve(matrix: sparse.sparray, inverse_blocks: sparse.sparray, right: Array)
     return solution
 
 
+def _linearised(
+    structure: Structure, eta: Array, doubt: Array, dispersion: float
+) -> tuple[Array, Array]:
+    """Return the working response and weights, averaged over a variance `doubt` around `eta`.
+
+    Taken at `eta` alone, they would understate the group variances of binary outcomes severalfold.
+    """
+    linearise = partial(structure.family.linearise, structure.y, structure.trials)
+    if not (structure.factors and structure.family.name != "gaussian"):
+        return linearise(eta, dispersion * structure.row_scale)
+    points = eta + _NODES * np.sqrt(doubt)
+    working, weights = linearise(points, dispersion)
+    average = _MASSES @ weights
+    return eta + _MASSES @ (weights * (working - points)) / average, average
+
+
+def _matched(factor: Factor, covariance: Array, effects: Array) -> Array:
+    """Return the covariance moved until simulated data give estimates as spread as the real ones.
+
+    `effects` is by level and effect, and then the estimate from the real and each simulated set.
+    """
+    real, simulated = effects[..., 0], np.vstack(list(effects[..., 1:].mT))
+    # The added terms are the pull of a prior like the default, which keeps variances off 0.
+    found = real.T @ real + covariance
+    expected = simulated.T @ simulated / _SIMULATIONS
+    blocks = []
+    for at in ((block, block) for block in factor.blocks):
+        own = covariance[at]
+        pull = 4 * own @ np.linalg.solve(own + 3 * np.eye(len(own)), own)
+        wanted, got = np.linalg.cholesky([found[at], expected[at] + pull])
+        change = wanted @ np.linalg.inv(got)
+        moved = change @ own @ change.T
+        ridge = np.diag(np.diag(moved)) / (10 * len(real))  # keeps correlations off +-1
+        blocks.append(moved + ridge)
+    return linalg.block_diag(*blocks)
+
+
+def _simulator(structure: Structure) -> Callable[[Mapping[Factor, Array], Array], Array]:
+    """Return a function that draws data sets at any covariances and weights, from fixed noise."""
+    rng, count = np.random.default_rng(0), _SIMULATIONS * bool(structure.factors)
+    noise = rng.standard_normal((structure.n, count))
+    spherical = {
+        factor: rng.standard_normal((len(factor.levels), len(factor.effects), count))
+        for factor in structure.factors
+    }
+    spread = {factor: factor.spread(factor.matrix) for factor in spherical}
+
+    def simulate(covariances: Mapping[Factor, Array], weights: Array) -> Array:
+        total = noise / np.sqrt(weights)[:, None]
+        for factor, values in spherical.items():
+            effects = np.linalg.cholesky(covariances[factor]) @ values
+            total += spread[factor] @ effects.reshape(-1, count)
+        return total
+
+    return simulate
+
+
+def _dispersion(structure: Structure, eta: Array, dispersion: float, free: float) -> float:
+    """Return the next estimate of sigma or the shape, from residuals with `free` degrees."""
+    if structure.dispersion == "sigma":
+        return max(float(np.sqrt(((structure.y - eta) ** 2).sum() / free)), dispersion / 100)
+    if structure.dispersion == "shape":
+        mean = structure.family.mean(eta)
+        pearson = ((structure.y - mean) ** 2 / (mean + mean**2 / dispersion)).sum() / free
+        return float(np.clip(dispersion / max(pearson, 0.2), 0.05, 200))
+    return dispersion
+
+
 def find_guide(structure: Structure, prior_rows: Array, prior_target: Array) -> Guide:
-    """Alternate penalised least squares with EM updates of the variances.
+    """Alternate penalised least squares with updates of the variances.
 
     The coefficients' prior is taken as `prior_rows @ beta ~ N(prior_target, I)`. The factors'
     columns should be scaled so that their effects have SDs of order 1.
     """
-    family, factors, y, trials = structure.family, structure.factors, structure.y, structure.trials
+    family, factors, y = structure.family, structure.factors, structure.y
     gaussian, offset = family.name == "gaussian", structure.fixed.offset
     x, triangle = np.linalg.qr(structure.fixed.matrix)
-    back = np.linalg.inv(triangle)
+    back, fixed, simulate = np.linalg.inv(triangle), x.shape[1], _simulator(structure)
     prior_rows = prior_rows @ back
     z = effects_matrix(factors, np.ones((len(y), 1)))
     spans = dict(zip(factors, consecutive([factor.size for factor in factors]), strict=True))
-    covariances = {factor: np.eye(len(factor.effects)) / 4 for factor in factors}
-    eta = family.start(y, trials)
+    updated = {factor: np.eye(len(factor.effects)) / 4 for factor in factors}
+    eta, doubt = family.start(y, structure.trials), np.zeros(len(y))
     dispersion = float(np.std(y - offset)) if structure.dispersion == "sigma" else 1.0
 
-    for _ in range(6 if gaussian else 15):
-        working, weights = family.linearise(y, trials, eta, dispersion * structure.row_scale)
+    def by_factor(table: Array) -> dict[Factor, Array]:
+        return {f: table[at].reshape(len(f.levels), len(f.effects), -1) for f, at in spans.items()}
+
+    for _ in range(_GAUSSIAN_ROUNDS if gaussian else _MOST_ROUNDS):
+        covariances, (working, weights) = updated, _linearised(structure, eta, doubt, dispersion)
         # Work from the least-squares residual, so that a large mean costs no digits.
         rough = x.T @ (working - offset)
-        columns = np.column_stack([working - offset - x @ rough, x])
+        columns = np.column_stack([x, working - offset - x @ rough, simulate(covariances, weights)])
         weighted = columns * weights[:, None]
-        scores, solved, doubts = z.T @ weighted, np.zeros((0, columns.shape[1])), {}
+        scores, solved = z.T @ weighted, np.zeros((0, columns.shape[1]))
+        priors = {factor: np.linalg.inv(covariances[factor]) for factor in factors}
+        own = {factor: _information(factor, weights, factor.matrix) for factor in factors}
+        doubts = {factor: np.linalg.inv(own[factor] + priors[factor]) for factor in factors}
         if factors:
-            priors = {factor: np.linalg.inv(covariances[factor]) for factor in factors}
-            own = {factor: _information(factor, weights, factor.matrix) for factor in factors}
-            doubts = {factor: np.linalg.inv(own[factor] + priors[factor]) for factor in factors}
             penalty = [block_diagonal(np.broadcast_to(priors[f], own[f].shape)) for f in factors]
             solved = _solve(
                 z.T @ (z * weights[:, None]) + sparse.block_diag(penalty),
                 sparse.block_diag([block_diagonal(doubts[f]) for f in factors], format="csr"),
                 scores,
             )
-        reduced = columns.T @ weighted - scores.T @ solved
-        values, axes = np.linalg.eigh(reduced[1:, 1:])
+        reduced = x.T @ weighted - scores[:, :fixed].T @ solved
+        values, axes = np.linalg.eigh(reduced[:, :fixed])
         stacked = np.vstack([(axes * np.sqrt(np.maximum(values, 0))).T, prior_rows])
         root = np.linalg.inv(np.linalg.qr(stacked, mode="r"))
-        step = root @ root.T @ (reduced[1:, 0] + prior_rows.T @ (prior_target - prior_rows @ rough))
-        means = solved[:, 0] - solved[:, 1:] @ step
-        fitted = offset + x @ (rough + step) + z @ means
-        eta = fitted if gaussian else eta + np.clip(fitted - eta, -_LONGEST_STEP, _LONGEST_STEP)
+        reduced[:, fixed] += prior_rows.T @ (prior_target - prior_rows @ rough)
+        steps = root @ (root.T @ reduced[:, fixed:])
+        beta, means = rough + steps[:, 0], solved[:, fixed:] - solved[:, :fixed] @ steps
+        move = offset + x @ beta + z @ means[:, 0] - eta
+        eta = eta + (move if gaussian else np.clip(move, -_LONGEST_STEP, _LONGEST_STEP))
 
-        used, used_covariances = 0.0, dict(covariances)
-        for factor, span in spans.items():
-            effects = means[span].reshape(len(factor.levels), -1)
-            second = effects.T @ effects + doubts[factor].sum(axis=0)
-            second += np.diag(np.diag(second)) / len(effects)  # keeps correlations off +-1
-            blocks = [second[block, block] / len(effects) for block in factor.blocks]
-            covariances[factor] = linalg.block_diag(*blocks)
-            used += np.vdot(own[factor], doubts[factor])
-        free = max(len(y) - used - x.shape[1], 1)
-        if structure.dispersion == "sigma":
-            dispersion = max(float(np.sqrt(((y - eta) ** 2).sum() / free)), dispersion / 100)
-        elif structure.dispersion == "shape":
-            mean = family.mean(eta)
-            pearson = ((y - mean) ** 2 / (mean + mean**2 / dispersion)).sum() / free
-            dispersion = float(np.clip(dispersion / max(pearson, 0.2), 0.05, 200))
+        updated = {f: _matched(f, covariances[f], each) for f, each in by_factor(means).items()}
+        used = fixed + sum(float(np.vdot(own[factor], doubts[factor])) for factor in factors)
+        dispersion = _dispersion(structure, eta, dispersion, max(len(y) - used, 1))
+        if not gaussian:
+            if (move**2 * weights).max() < _SETTLED**2:
+                break
+            parts = (
+                np.einsum("na,nab,nb->n", f.matrix, doubts[f][f.codes], f.matrix) for f in factors
+            )
+            doubt = (doubt + sum(parts)) / 2  # a whole step can oscillate
 
-    table = np.column_stack([means, solved[:, 1:] @ triangle])
-    by_factor = {
-        f: table[span].reshape(len(f.levels), len(f.effects), -1) for f, span in spans.items()
-    }
-    return Guide(
-        back @ (rough + step), back @ root, dispersion, used_covariances, by_factor, weights
-    )
+    effects = by_factor(np.column_stack([means[:, 0], solved[:, :fixed] @ triangle]))
+    return Guide(back @ beta, back @ root, dispersion, covariances, effects, weights)

@@ -13,11 +13,14 @@ from bsem_stan.mixed.guide import find_guide
 from bsem_stan.mixed.outcome_data import count_data, gaussian_data
 from bsem_stan.mixed.plan import Plan
 from bsem_stan.mixed.priors import GroupPriors, Priors
+from bsem_stan.mixed.start import with_start
 from bsem_stan.mixed.structure import Factor, Structure, consecutive
 from bsem_stan.stan.prior_vector import PriorVector
 from bsem_stan.stan.program import Program, render
 
 _CENTRAL = np.array([0.16, 0.5, 0.84])
+_CLEAR_OF_ZERO = 20.0  # the log-likelihood ratio from which an SD's posterior stays away from 0
+_STRETCH = 7.0  # the template's sd_power for the other SDs
 _COSTLY_TERMS = 3000  # cells, levels or products in the likelihood
 _GUIDED = ("information_", "score_", "coupling_", "step_slope")  # data that the guide supplies
 
@@ -25,6 +28,17 @@ _GUIDED = ("information_", "score_", "coupling_", "step_slope")  # data that the
 def _to_user(priors: GroupPriors) -> Array:
     """Return the matrix that turns a level's effects in the program into the user's."""
     return priors.basis * [element.unit for element in priors.sds]
+
+
+def _unguided(program: Program) -> Program:
+    """Return the program in coordinates that suit the prior too; the guide's suit the posterior."""
+    data, (inits,) = dict(program.data), program.inits
+    data |= {key: 0 * value for key, value in data.items() if key.startswith(_GUIDED)}
+    data["step_floor"] = np.ones(data["P"])
+    if "sd_power" in data:
+        data["sd_power"] = np.ones_like(data["sd_power"])
+        inits = {**inits, "sd_stretched": data["sd_power"]}
+    return replace(program, data=data, inits=(inits,))
 
 
 class Translation:
@@ -101,6 +115,7 @@ class Translation:
             dispersion=self.dispersion,
             group_sd=self.group_sd,
             bounded=self.bounded.any(),
+            stretch="sd_guess" in data,
             correlated=range(1, data.get("T", 0) + 1),
             nested=[self.numbers[factor] for factor in plan.nested],
             crossed=[self.numbers[factor] for factor in plan.crossed],
@@ -114,10 +129,7 @@ class Translation:
         program = Program(code=code, data=data, inits=(inits,), costly=terms >= _COSTLY_TERMS)
         if not self.group_sd:
             return program
-        # The guide describes the posterior. Without it the coordinates suit the prior too.
-        guided = (key for key in data if key.startswith(_GUIDED))
-        unguided = {key: 0 * data[key] for key in guided} | {"step_floor": np.ones(len(steps))}
-        return replace(program, plain=replace(program, data=data | unguided))
+        return replace(with_start(program, plan.sampled_effects), plain=_unguided(program))
 
     def read(self, stan: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
         """Return the draws of each named parameter, and of each factor's sampled effects."""
@@ -173,7 +185,13 @@ class Translation:
         data["step_slope"] = slopes
         data["step_floor"] = np.maximum(1 - slopes @ np.diag(covariance), 1e-6)
         sd = np.sqrt(np.diag(covariance))
-        inits["group_sd"] = self.group_sd.inside(sd)
+        if self.group_sd.constraint == "<lower=0>":
+            support = np.concatenate([self.guide.support(factor) for factor in factors])
+            power = np.where(support < _CLEAR_OF_ZERO, _STRETCH, 1.0)
+            data |= {"sd_guess": sd, "sd_power": power}
+            inits["sd_stretched"] = 2**power - 1
+        else:
+            inits["group_sd"] = self.group_sd.inside(sd)
         terms = [
             (span.start + factor.blocks[term].start, span.start + factor.blocks[term].stop, lkj.eta)
             for factor, span in self.spans.items()

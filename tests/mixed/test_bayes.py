@@ -114,6 +114,26 @@ def test_default_priors_do_not_mind_a_predictor_far_from_zero():
     assert_array_equal(again.fit(rows, seed=1).draws.values, fit.draws.values)
 
 
+def test_default_priors_do_not_shrink_collinear_columns():
+    rng = np.random.default_rng(1)
+    age = rng.uniform(40, 60, 200)
+    rows = {"age": age, "age2": age**2, "y": (age - 50) ** 2 / 30 + rng.standard_normal(200)}
+    model = bs.Mixed("y ~ age + age2")
+    ours, exact = model.fit(rows, seed=1).fixed_effects(), model.fit_ml(rows).parameters()
+    assert (np.abs(ours["median"] - exact["est"]) < 0.25 * exact["se"]).all()
+
+
+def test_many_effects_start_from_a_metric_that_fits_their_posterior():
+    rng, pair = np.random.default_rng(1), np.arange(1200) // 2
+    rows = {"pair": pair, "y": 1 * (rng.logistic(size=1200) < 2 * rng.normal(size=600)[pair])}
+    fit = bs.Mixed("y ~ 1 + (1 | pair)", family="bernoulli").fit(rows, seed=1)
+    assert fit.converged
+    points = fit.density.unconstrain(fit.run.chains.values[:, ::4]).reshape(-1, fit.density.size)
+    start, widths = fit.density.point(fit.program.inits[0]), np.sqrt(fit.program.inv_metric)
+    assert (np.abs(points.mean(axis=0) - start) < 3 * points.std(axis=0)).all()
+    assert np.abs(np.log2(points.std(axis=0) / widths)).max() < 1
+
+
 def test_the_most_specific_prior_wins():
     priors = {
         "coefficient": bs.Normal(0, sd=1),

@@ -21,7 +21,7 @@ def somewhere(model):
     problem = model.bind(ROWS)
     on, off = (Density(problem.program.powered(power)) for power in (1, 0))
     noise = np.random.default_rng(1).standard_normal(on.size)
-    point = on.point(problem.program.inits[0]) + 0.3 * noise
+    point = on.point(on.program.inits[0]) + 0.3 * noise
     return problem, named_at(problem, on, point), on.gradient(point)[0] - off.gradient(point)[0]
 
 
@@ -192,7 +192,10 @@ def test_programs_are_readable_and_hold_nothing_from_the_data(name):
 @pytest.mark.parametrize(
     "model",
     [
-        GAUSSIAN["sampled"].with_prior("x", bs.HalfNormal(sd=1)),
+        GAUSSIAN["regression"],
+        GAUSSIAN["sampled"]
+        .with_prior("x", bs.HalfNormal(sd=1))
+        .with_prior("group_sd", bs.Uniform(0, 9)),
         bs.Mixed("y ~ x + (x | room) + (w | rater)", known_se="se"),
         COUNTS["logit"],
         COUNTS["probit"],

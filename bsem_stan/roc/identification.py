@@ -16,7 +16,7 @@ from bsem_stan._types import Array
 from bsem_stan.errors import listed
 from bsem_stan.roc.checks import rank_correlation
 from bsem_stan.roc.concordance import share_below
-from bsem_stan.roc.likelihood import Classes, binormal, in_blocks, log_joint
+from bsem_stan.roc.likelihood import Classes, binormal, in_blocks, log_joint, log_sum
 from bsem_stan.roc.parameters import Parameters
 from bsem_stan.roc.rival import basis, normal_scores, one_class_score, ordered_logistic
 from bsem_stan.roc.study import People, Study
@@ -245,7 +245,7 @@ def _two_class_score(study: Study, classes: Classes, size: int) -> tuple[float, 
 
     def chance(people: People) -> Array:
         joint = log_joint(study, classes, people, tied)
-        both = np.logaddexp(*joint)
+        both = log_sum(*joint)
         np.add(totals, both @ people.count, out=totals)
         return np.exp(joint[1] - both).mean(axis=0)
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
-from scipy.special import expit, log_expit
+from scipy.special import expit
 
 from bsem_stan._types import Array
 from bsem_stan.roc.curves import Binormal, Stepped
 from bsem_stan.roc.marker import log_normal_mass
 from bsem_stan.roc.study import People, Study
 
-_BLOCK = 100_000
+_BLOCK = 50_000  # draws times rows, few enough to stay in the processor's cache
 _MOST_CELLS, _FEWEST_DRAWS = 20_000_000, 100
 
 
@@ -73,13 +73,21 @@ def binormal(study: Study, classes: Classes, m: int, covariates: Array) -> Binor
 
 def log_joint(study: Study, classes: Classes, people: People, stepped: Array) -> Array:
     """Return log p(class, results) by class, draw and row; `stepped` markers are intervals."""
-    log_odds = prior_log_odds(study, classes, people)
-    joint = log_expit(np.stack([-log_odds, log_odds]))
+    joint = _log_markers(study, classes, people, stepped)
+    distinct = people if study.model.conditions else people.take(slice(1))
+    log_odds = prior_log_odds(study, classes, distinct)
+    joint -= log_sum(0.0, log_odds)
+    joint[1] += log_odds
     for k in (0, 1):
-        joint[k] += _log_markers(study, classes, people, k, stepped)
-        joint[k] += _log_tests(study, classes, people.results, k)
+        if study.model.tests:
+            joint[k] += _log_tests(study, classes, people.results, k)
         joint[k][:, people.diagnosis == 1 - k] = -np.inf
     return joint
+
+
+def log_sum(first: Array | float, second: Array) -> Array:
+    """Return `np.logaddexp` of the two, in a third of its time."""
+    return np.maximum(first, second) + np.log1p(np.exp(-np.abs(first - second)))
 
 
 def in_blocks(people: People, classes: Classes) -> Iterator[People]:
@@ -102,26 +110,28 @@ def correlated_patterns(study: Study, scores: Array) -> list[tuple[Array, Array]
     ]
 
 
-def _log_markers(study: Study, classes: Classes, people: People, k: int, stepped: Array) -> Array:
-    total = np.zeros((len(classes), len(people.count)))
+def _log_markers(study: Study, classes: Classes, people: People, stepped: Array) -> Array:
+    total = np.zeros((2, len(classes), len(people.count)))
     standard = {}
     for m, (marker, values) in enumerate(zip(study.markers, people.scores.T, strict=True)):
         shape = binormal(study, classes, m, people.covariates)
-        mean, sd = shape.of_class(k)
+        mean, sd = np.stack([shape.of_class(k)[0] for k in (0, 1)]), classes.sd.T[m, :, :, None]
         standard[m] = (marker.straighten(values, shape.skew) - mean) / sd
         if stepped[m]:
             ends = marker.interval(values, shape.skew)
             density = log_normal_mass(*((end - mean) / sd for end in ends))
             density -= marker.log_width(values)
         else:
-            density = marker.log_slope(values, shape.skew) - standard[m] ** 2 / 2
+            density = -0.5 * standard[m] ** 2
+            density += marker.log_slope(values, shape.skew)
             density -= np.log(sd * np.sqrt(2 * np.pi))
-        total += np.where(np.isnan(values), 0, density)
+        density[..., np.isnan(values)] = 0
+        total += density
     for rows, seen in correlated_patterns(study, people.scores):
-        factor = np.linalg.cholesky(classes.correlation[:, k][:, seen[:, None], seen])
-        z = np.stack([standard[m][:, rows] for m in seen], axis=1)
-        total[:, rows] += (z**2 - np.linalg.solve(factor, z) ** 2).sum(axis=1) / 2
-        total[:, rows] -= np.log(np.linalg.diagonal(factor)).sum(axis=1, keepdims=True)
+        factor = np.linalg.cholesky(classes.correlation.swapaxes(0, 1)[..., seen[:, None], seen])
+        z = np.stack([standard[m][..., rows] for m in seen], axis=2)
+        total[..., rows] += (z**2 - (np.linalg.inv(factor) @ z) ** 2).sum(axis=2) / 2
+        total[..., rows] -= np.log(np.linalg.diagonal(factor)).sum(axis=2, keepdims=True)
     return total
 
 

@@ -38,23 +38,34 @@ _KINDS = {
     *("slope", "shift_slope", "correlation", "sensitivity", "specificity"),
     *("dependence", "covariance"),
 }
+_COVERED = 2.5  # the root of a variance inflation factor that the usual defaults allow for
 # Stan has functions named mean and sd.
 STAN_NAMES = {"mean": "mu", "sd": "sigma"}
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """How a design's columns are standardised for Stan."""
+    """How a design's columns are standardised for Stan.
+
+    Attributes:
+        step: The change in each column that a default prior takes as ordinary: its SD, or less
+            where large effects can cancel, as do those of age and its square.
+    """
 
     center: Array
     scale: Array
+    step: Array
 
     @classmethod
     def of(cls, design: Array, count: Array, *, centered: bool) -> "Scaling":
         """Measure the columns. A constant one is left as it is."""
         mean, sd = mean_and_sd(design, count)
         varies = np.ptp(design, axis=0) > 0
-        return cls(mean * varies * centered, np.where(varies, sd, 1))
+        scale = np.where(varies, sd, 1)
+        standard = (design - mean) / scale * varies
+        inflation = np.diag(np.linalg.pinv(standard.T * count @ standard / count.sum()))
+        widening = np.maximum(1, np.sqrt(np.abs(inflation)) / _COVERED)
+        return cls(mean * varies * centered, scale, scale / widening)
 
     def apply(self, design: Array) -> Array:
         """Return the standardised columns."""
@@ -256,12 +267,11 @@ class Parameters:
             return
         design = self.study.risk_design
         term_of = {column: term for term, columns in design.terms.items() for column in columns}
-        for column, (term, scale) in enumerate(
-            zip(design.names, self.risk_scaling.scale, strict=True)
-        ):
+        for column, term in enumerate(design.names):
+            scale, step = self.risk_scaling.scale[column], self.risk_scaling.step[column]
             name = _name("coefficient", term) if term.partition("[")[0] in _KINDS else term
             keys = [name, *({term_of[column]} - _KINDS), *["coefficient"] * (term != INTERCEPT)]
-            self._add("coefficient", name, Normal(0, sd=1.5 / scale), keys, unit=1 / scale)
+            self._add("coefficient", name, Normal(0, sd=1.5 / step), keys, unit=1 / scale)
 
     def _add_marker(self, marker: Marker, skew_bounds: tuple[float, float]) -> None:
         def add(kind: str, default: Prior, *terms: str, **placement: Any) -> None:
@@ -281,9 +291,10 @@ class Parameters:
             add("log_sd_ratio", Normal(0, sd=0.4))
         if self.model.shape == "skewed":
             add("skew", Uniform(*marker.skew_bounds), lower=skew_bounds[0], upper=skew_bounds[1])
-        for term, spread in zip(self.study.covariate_names, self.marker_scaling.scale, strict=True):
-            add("slope", Normal(0, sd=scale / spread), term, unit=scale / spread)
-            add("shift_slope", Normal(0, sd=0.5 * scale / spread), term, unit=scale / spread)
+        for column, term in enumerate(self.study.covariate_names):
+            unit, step = scale / self.marker_scaling.scale[column], self.marker_scaling.step[column]
+            add("slope", Normal(0, sd=scale / step), term, unit=unit)
+            add("shift_slope", Normal(0, sd=0.5 * scale / step), term, unit=unit)
 
     def _add_tests(self) -> None:
         for test in self.model.tests:

@@ -65,8 +65,9 @@ def plot_classes(
 def _simulated(study: Study, classes: Classes, rng: np.random.Generator) -> tuple[Array, Array]:
     """Return the scores and the true classes of people like the sample's."""
     scores, case = [], []
-    for draw in range(len(classes)):
-        rows = rng.choice(len(study.count), _PEOPLE_PER_DRAW, p=study.count / study.count.sum())
+    size = len(classes), _PEOPLE_PER_DRAW
+    chosen = rng.choice(len(study.count), size, p=study.count / study.count.sum())
+    for draw, rows in enumerate(chosen):
         verified = replace(
             study.people.take(rows), count=np.ones(len(rows)), diagnosis=np.zeros(len(rows))
         )

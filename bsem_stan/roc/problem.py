@@ -1,6 +1,6 @@
 """A BROC model bound to its data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from bsem_stan.data.tables import as_table, select
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.problem import Problem
 from bsem_stan.priors import Prior
-from bsem_stan.roc.likelihood import log_joint, replicate
+from bsem_stan.roc.condensing import condensed
+from bsem_stan.roc.likelihood import Classes, in_blocks, log_joint, log_sum, replicate
 from bsem_stan.roc.parameters import Parameters
 from bsem_stan.roc.program import build
 from bsem_stan.roc.study import People, Study
@@ -38,7 +39,7 @@ class BROCProblem(Problem):
     @cached_property
     def program(self) -> Program:
         """The Stan program with its data and starting values."""
-        return build(self.study, self.layout)
+        return build(self.study, self._condensed, self.layout)
 
     @property
     def parameters(self) -> pd.DataFrame:
@@ -60,7 +61,7 @@ class BROCProblem(Problem):
             *layout.risk_scaling.columns(study.risk_design.names),
             *layout.marker_scaling.columns(study.covariate_names),
         ]
-        if self.program.data["N"] < len(study.count):
+        if len(self._condensed.count) < len(study.count):
             lines.append("Each narrow bin of scores enters as two weighted rows, its Gauss rule.")
         return lines + [
             f"{name} enters as ({name} - {center:.6g}) / {scale:.6g}"
@@ -92,8 +93,18 @@ class BROCProblem(Problem):
 
     def log_likelihood(self, draws: Draws, units: slice) -> Array:
         """Return one person's log-likelihood by draw and unit, the class summed out."""
-        classes, people = self.layout.classes(draws), self._units.take(units)
-        return np.logaddexp(*log_joint(self.study, classes, people, self.study.stepped))
+        return self.pointwise(draws)(units)
+
+    def pointwise(self, draws: Draws) -> Callable[[slice], Array]:
+        """Return `log_likelihood` at these draws."""
+        classes = self.layout.classes(draws)
+        return lambda units: np.hstack(list(self._by_block(classes, self._units.take(units))))
+
+    def total_log_likelihood(self, draws: Draws) -> Array:
+        """Return the log-likelihood of all the data for each draw, from the rows that Stan has."""
+        classes, people = self.layout.classes(draws), self._condensed
+        blocks = zip(self._by_block(classes, people), in_blocks(people, classes), strict=True)
+        return sum((values @ part.count for values, part in blocks), np.zeros(len(classes)))
 
     def simulate(self, draw: Draws, rng: np.random.Generator) -> pd.DataFrame:
         """Return the data with new results. A table of counts is split into the new patterns."""
@@ -112,6 +123,14 @@ class BROCProblem(Problem):
         if not len(dropped):
             return new
         return pd.concat([new, self.data.iloc[dropped]]).iloc[np.argsort(np.r_[rows, dropped])]
+
+    def _by_block(self, classes: Classes, people: People) -> Iterator[Array]:
+        for part in in_blocks(people, classes):
+            yield log_sum(*log_joint(self.study, classes, part, self.study.stepped))
+
+    @cached_property
+    def _condensed(self) -> People:
+        return condensed(self.study)
 
     @cached_property
     def _units(self) -> People:

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.special import logit
 
 from bsem_stan._types import Array
-from bsem_stan.roc.condensing import condensed
 from bsem_stan.roc.likelihood import correlated_patterns
 from bsem_stan.roc.marker import OPEN_END, Marker, mean_and_sd
 from bsem_stan.roc.parameters import Parameters
@@ -20,9 +19,9 @@ _LARGEST_LOG_ODDS = 700  # beyond it a probability underflows
 _STARTING_PREVALENCES = (0.2, 0.7)
 
 
-def build(study: Study, parameters: Parameters) -> Program:
+def build(study: Study, people: People, parameters: Parameters) -> Program:
     """Return the program: the short one of the classic model, or the general one."""
-    model, vectors, people = study.model, parameters.vectors, condensed(study)
+    model, vectors = study.model, parameters.vectors
     data: dict[str, Any] = {"likelihood_power": 1.0}
     for vector in filter(None, vectors.values()):
         data |= vector.data

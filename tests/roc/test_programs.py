@@ -132,7 +132,9 @@ def test_many_values_of_one_marker_are_condensed_without_loss(shift):
     whole, prior = Density(problem.program), Density(problem.program.powered(0))
     points = np.array([whole.point(start) for start in problem.program.inits])
     values, _ = problem.named_draws(whole.outputs(points), rng)
-    exact = problem.total_log_likelihood(Draws(tuple(problem.parameters.index), values[None]))
+    draws = Draws(tuple(problem.parameters.index), values[None])
+    exact = problem.log_likelihood(draws, slice(None)).sum(axis=1)
+    np.testing.assert_allclose(problem.total_log_likelihood(draws), exact, atol=1e-3, rtol=0)
     np.testing.assert_allclose(
         whole.log_density(points) - prior.log_density(points), exact, atol=1e-3, rtol=0
     )

@@ -183,3 +183,15 @@ def test_names_units_and_direction_do_not_change_the_answer():
 def test_bad_requests_are_refused(fit, call, message):
     with pytest.raises(bs.ModelError, match=message):
         call(fit)
+
+
+def test_default_priors_leave_a_curve_in_age_to_the_data():
+    rng, size = np.random.default_rng(1), 1000
+    age = rng.uniform(40, 60, size)
+    bend = ((age - 50) / 6) ** 2
+    ill = rng.random(size) < stats.logistic.cdf(0.3 - 0.7 * bend)
+    data = {"age": age, "ill": ill, "y": rng.normal(size=size) + 2 * ill + 0.5 * bend}
+    curve = "~ age + I(age**2)"
+    model = bs.BROC("y", prevalence=curve, covariates=curve, reference="ill", shape="normal")
+    found = quick(model, data).parameters().loc[["I(age ** 2)", "slope[I(age ** 2)]"]]
+    assert (np.abs(found["mean"] - np.array([-0.7, 0.5]) / 36) < 3 * found["sd"]).all()

@@ -179,7 +179,8 @@ def _words(column: _Column, codes: list[str]) -> Any:
     true, false = (_matching(column.cells, f"(?i:{word})") for word in ("true", "false"))
     if (true | false | absent).all():
         return np.where(absent, np.nan, true)[column.at] if absent.any() else true[column.at]
-    return _spread(column, column.cells, absent)
+    # A label pasted with a no-break space looks the same, and must not become another group.
+    return _spread(column, pc.replace_substring(column.cells, "\u00a0", " "), absent)
 
 
 def _spread(column: _Column, cells: Any, absent: Any) -> pd.Series:

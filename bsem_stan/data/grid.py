@@ -61,6 +61,9 @@ class Layout:
         if self.names is not None:
             first = next((i for i, row in enumerate(sample) if any(row)), 0)
             return self.names, first + (tuple(sample[first]) == self.names)
+        # Under its names, Qualtrics writes a row of questions and a row of its own identifiers.
+        if len(sample) > 2 and any(cell.startswith('{"ImportId":') for cell in sample[2]):
+            return sample[0], 3
         at = _header_row(sample)
         return sample[at], at + 1
 

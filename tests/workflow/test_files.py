@@ -269,3 +269,16 @@ def test_long_decimals_settle_the_mark_and_hide_no_text(tmp_path):
         table[["a", "b"]].T, [[0.12345, np.nan, -3], [1.234, 2.345, 3.456]]
     )
     assert table["c"].tolist() == ["0.12345", "inf", "2"]
+
+
+def test_a_qualtrics_export_starts_at_its_first_response(tmp_path):
+    path = tmp_path / "survey.csv"
+    path.write_text(
+        'ResponseId,Q1,site\nResponse ID,"How are you,\nreally?",Where?\n'
+        + ",".join(f'"{{""ImportId"":""QID{i}""}}"' for i in range(3))
+        + "\nR_1,4,New York\nR_2,2,New\u00a0York\n",
+        encoding="utf-8",
+    )
+    table = bs.read_table(path)
+    assert table["Q1"].tolist() == [4, 2]
+    assert table["site"].tolist() == ["New York"] * 2

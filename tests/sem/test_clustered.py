@@ -237,6 +237,18 @@ def test_an_items_mean_cannot_be_free_at_both_levels():
         model.fit(questionnaire())
 
 
+def test_too_many_clusters_with_gaps_are_refused():
+    rng, items = np.random.default_rng(0), [f"y{i}" for i in range(50)]
+    data = pd.DataFrame(rng.normal(size=(4500, 50)), columns=items)
+    data.loc[::3, "y0"] = np.nan
+    block = "f =~ " + " + ".join(items)
+    model = bs.CFA(f"level: 1\n{block}\nlevel: 2\n{block}", cluster="school")
+    data["school"] = np.arange(4500) // 3
+    with pytest.raises(bs.DataError, match=r"1,500 clusters.*limit is 3,000,000.*listwise"):
+        model.fit(data)
+    assert replace(model, missing="listwise").bind(data).n == 3000
+
+
 def test_moments_are_refused():
     items = questionnaire().drop(columns="school")
     with pytest.raises(bs.DataError, match="not Moments"):

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from bsem_stan._types import Array
+from bsem_stan.inference.held import Held
 from bsem_stan.inference.mode import Mode, find_mode, starting_points
 from bsem_stan.sem.parameter_block import ParameterBlock
-from bsem_stan.stan.density import Density, maximise
+from bsem_stan.stan.density import Density
 
 _MOST_SHEARED = 1000  # beyond, the shear's own matrix costs more than it saves
 _MOST_SHARED = 0.8  # of the information on a parameter, with the latent values
@@ -109,25 +110,6 @@ def _shear(
     return Shear(names, leading, arrays, data), innovation[:, 0], np.diag(root) ** 2
 
 
-@dataclass
-class _Given:
-    """The density of the parameters, with the latent values held."""
-
-    whole: Density
-    latent: Array
-    size: int
-
-    def log_density(self, points: Array) -> Array:
-        return np.array([self.gradient(point)[0] for point in points])
-
-    def gradient(self, point: Array) -> tuple[float, Array]:
-        value, slope = self.whole.gradient(np.append(point, self.latent))
-        return value, slope[: self.size]
-
-    def climb(self, start: Array) -> Array:
-        return maximise(self.gradient, start, evaluations=200)
-
-
 def _approximate(whole: Density, batches: Array) -> tuple[Mode, Array, Array]:
     """Return the parameters' normal approximation, and the latent values' means and SDs."""
     size = whole.size - len(batches)
@@ -145,14 +127,14 @@ def _approximate(whole: Density, batches: Array) -> tuple[Mode, Array, Array]:
                 precision = np.maximum((rising - falling) / (2 * spread[own]), 0.1)
                 mean[own] += np.clip((rising + falling) / (2 * precision), -1.5, 1.5)
                 spread[own] = precision**-0.5
-        given = _Given(whole, mean + spread * noise, size)
+        given = Held(whole, mean + spread * noise, size)
         if round_ < _ROUNDS:
             point = given.climb(point)
     mode = find_mode(given, [point])
     return replace(mode, root=_widened(given, mode, spread)), mean, spread
 
 
-def _widened(given: _Given, mode: Mode, spread: Array) -> Array:
+def _widened(given: Held, mode: Mode, spread: Array) -> Array:
     """Return the root of the parameters' covariance when the latent values may move too."""
     point, size, step = np.append(mode.point, given.latent), given.size, 1e-4
     base = given.whole.gradient(point)[1]

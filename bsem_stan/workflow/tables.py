@@ -12,6 +12,7 @@ from bsem_stan.data.writing import replacing
 from bsem_stan.errors import ModelError, listed
 from bsem_stan.inference.summary import formatted
 
+_LINE, _LONGEST_CELL = 90, 45  # in characters; a column with a longer cell is wrapped
 _LATEX = {
     **{char: "\\" + char for char in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -75,7 +76,14 @@ def to_latex(table: pd.DataFrame | pd.Series) -> str:
         return " & ".join(re.sub(r"^-(?=\d)", "$-$", cell) for cell in escaped) + " \\\\\n"
 
     names, rows, numeric = cells(table)
-    alignment = "".join("r" if number else "l" for number in numeric)
+    lengths = [max(map(len, column)) for column in zip(names, *rows, strict=True)]
+    wrapped = [length for length in lengths if length > _LONGEST_CELL]
+    left = _LINE - sum(length for length in lengths if length <= _LONGEST_CELL) - 3 * len(names)
+    paragraph = f"p{{{max(0.25, left / _LINE / max(len(wrapped), 1)):.2f}\\linewidth}}"
+    alignment = "".join(
+        "r" if number else paragraph if length > _LONGEST_CELL else "l"
+        for number, length in zip(numeric, lengths, strict=True)
+    )
     return (
         f"\\begin{{tabular}}{{{alignment}}}\n\\toprule\n{line(names)}\\midrule\n"
         f"{''.join(map(line, rows))}\\bottomrule\n\\end{{tabular}}\n"

@@ -160,3 +160,9 @@ def test_latex():
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(bs.ModelError, match=r"'\.csv', '\.md', '\.tex'"):
         bs.write_table(TABLE, tmp_path / "t.docx")
+
+
+def test_long_text_wraps_in_latex(tmp_path):
+    table = pd.DataFrame({"finding": ["a long sentence " * 9], "p": [0.5]}, ["first"])
+    opening = bs.write_table(table, tmp_path / "table.tex").read_text().splitlines()[0]
+    assert re.fullmatch(r"\\begin\{tabular\}\{lp\{0\.\d+\\linewidth\}r\}", opening)

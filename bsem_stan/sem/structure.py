@@ -52,7 +52,7 @@ class Structure:
         self.theta = "full" if not theta.is_diagonal else "diagonal"
         if self.theta == "diagonal" and low_rank and latents < size:
             self.theta = "woodbury"
-        if coordinates.without is not None:
+        if coordinates.without and coordinates.without.variances[0].level == layout.level:
             self.theta = "total"
         self.unit_psi = bool((psi.diagonal.fixed == 1).all() and not psi.diagonal.weight.any())
 

@@ -22,8 +22,11 @@ from bsem_stan.mixed.structure import (
 )
 
 _LONGEST_STEP = 2.0  # of a row's linear predictor in one round, lest the linearisation overshoot
-_GAUSSIAN_ROUNDS, _MOST_ROUNDS = 6, 60
-_SETTLED = 0.003  # the longest move that ends the rounds, in residual SDs
+_MOST_ROUNDS = 60
+# The rounds end when no variance changes by more than this share, or for an outcome that is not
+# Gaussian, when no linear predictor moves by more than this many residual SDs.
+_SETTLED_VARIANCE, _SETTLED_MOVE = 0.05, 0.003
+_LEAST_SIGMA = 1e-12  # in outcome SDs; an exact fit would leave none
 _SIMULATIONS = 8
 _NODES = np.sqrt(3) * np.array([[-1], [0], [1]])  # of Gauss-Hermite quadrature
 _MASSES = np.array([1, 4, 1]) / 6
@@ -114,7 +117,7 @@ def _linearised(
         return linearise(eta, dispersion * structure.row_scale)
     points = eta + _NODES * np.sqrt(doubt)
     working, weights = linearise(points, dispersion)
-    average = _MASSES @ weights
+    average = _MASSES @ weights + 1e-100  # a row may have no trials
     return eta + _MASSES @ (weights * (working - points)) / average, average
 
 
@@ -161,8 +164,12 @@ def _simulator(structure: Structure) -> Callable[[Mapping[Factor, Array], Array]
 
 def _dispersion(structure: Structure, eta: Array, dispersion: float, free: float) -> float:
     """Return the next estimate of sigma or the shape, from residuals with `free` degrees."""
+    free = max(free, 1)
     if structure.dispersion == "sigma":
-        return max(float(np.sqrt(((structure.y - eta) ** 2).sum() / free)), dispersion / 100)
+        return max(
+            float(np.sqrt(((structure.y - eta) ** 2).sum() / free)),
+            _LEAST_SIGMA * float(np.std(structure.y)),
+        )
     if structure.dispersion == "shape":
         mean = structure.family.mean(eta)
         pearson = ((structure.y - mean) ** 2 / (mean + mean**2 / dispersion)).sum() / free
@@ -190,7 +197,7 @@ def find_guide(structure: Structure, prior_rows: Array, prior_target: Array) -> 
     def by_factor(table: Array) -> dict[Factor, Array]:
         return {f: table[at].reshape(len(f.levels), len(f.effects), -1) for f, at in spans.items()}
 
-    for _ in range(_GAUSSIAN_ROUNDS if gaussian else _MOST_ROUNDS):
+    for _ in range(_MOST_ROUNDS):
         covariances, (working, weights) = updated, _linearised(structure, eta, doubt, dispersion)
         # Work from the least-squares residual, so that a large mean costs no digits.
         rough = x.T @ (working - offset)
@@ -219,10 +226,17 @@ def find_guide(structure: Structure, prior_rows: Array, prior_target: Array) -> 
 
         updated = {f: _matched(f, covariances[f], each) for f, each in by_factor(means).items()}
         used = fixed + sum(float(np.vdot(own[factor], doubts[factor])) for factor in factors)
-        dispersion = _dispersion(structure, eta, dispersion, max(len(y) - used, 1))
-        if not gaussian:
-            if (move**2 * weights).max() < _SETTLED**2:
+        before, dispersion = dispersion, _dispersion(structure, eta, dispersion, len(y) - used)
+        if gaussian:
+            ratios = (np.diag(updated[f]) / np.diag(covariances[f]) for f in factors)
+            if (
+                np.abs(np.hstack([(dispersion / before) ** 2, *ratios]) - 1).max()
+                < _SETTLED_VARIANCE
+            ):
                 break
+        elif (move**2 * weights).max() < _SETTLED_MOVE**2:
+            break
+        else:
             parts = (
                 np.einsum("na,nab,nb->n", f.matrix, doubts[f][f.codes], f.matrix) for f in factors
             )

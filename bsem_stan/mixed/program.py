@@ -68,7 +68,7 @@ class Translation:
 
         # Axes that each depend on one variance, as nearly as can be: unequal weights part them.
         total = np.zeros_like(self.guide.root)
-        for rank, (variance, share) in enumerate(self._sensitivities(self.guide.root), 1):
+        for rank, (variance, share) in enumerate(self._sensitivities(), 1):
             total += rank * variance * share.T @ share
         self.bounded = np.isfinite(self.coefficient.bounds).any(axis=0)
         axes = np.eye(len(total)) if self.bounded.any() else np.linalg.eigh(total)[1]
@@ -159,10 +159,10 @@ class Translation:
         lines += [f"factor {number}: {factor.name}" for factor, number in self.numbers.items()]
         return [*lines, self.plan.describe()] if self.plan.factors else lines
 
-    def _sensitivities(self, root: Array) -> Iterator[tuple[float, Array]]:
-        """Yield each effect's variance, and how each level's effect moves the steps of `root`."""
+    def _sensitivities(self) -> Iterator[tuple[float, Array]]:
+        """Yield each effect's variance, and how each level's effect moves the guide's steps."""
         for factor in self.structure.factors:
-            shares = (self.guide.sensitivity(factor) @ root).swapaxes(0, 1)
+            shares = (self.guide.sensitivity(factor) @ self.guide.root).swapaxes(0, 1)
             yield from zip(np.diag(self.guide.covariances[factor]), shares, strict=True)
 
     def _outcome_data(self) -> dict[str, Any]:
@@ -180,10 +180,14 @@ class Translation:
             "first": [span.start + 1 for span in self.spans.values()],
         }
         covariance = linalg.block_diag(*self.guide.covariances.values())
-        shares = self._sensitivities(self.beta_root * (not self.bounded.any()))
-        slopes = np.column_stack([(share**2).sum(axis=0) for _, share in shares])
-        data["step_slope"] = slopes
-        data["step_floor"] = np.maximum(1 - slopes @ np.diag(covariance), 1e-6)
+        root = self.beta_root * (not self.bounded.any())
+        shares = {factor: self.guide.sensitivity(factor) @ root for factor in factors}
+        data["step_slope"] = np.vstack([(share**2).sum(axis=0) for share in shares.values()]).T
+        of_groups = (
+            (share * (self.guide.covariances[factor] @ share)).sum(axis=(0, 1))
+            for factor, share in shares.items()
+        )
+        data["step_floor"] = np.maximum(1 - sum(of_groups), 1e-6)
         sd = np.sqrt(np.diag(covariance))
         if self.group_sd.constraint == "<lower=0>":
             support = np.concatenate([self.guide.support(factor) for factor in factors])

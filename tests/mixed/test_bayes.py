@@ -134,6 +134,16 @@ def test_many_effects_start_from_a_metric_that_fits_their_posterior():
     assert np.abs(np.log2(points.std(axis=0) / widths)).max() < 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_rows_without_trials_change_nothing():
+    rows = simulated()
+    model = bs.Mixed("cbind(wins, trials - wins) ~ 1 + (1 | room)", family="binomial")
+    tables = rows, pd.concat([rows, rows[:20].assign(wins=0, trials=0)], ignore_index=True)
+    plain, padded = (model.bind(table).program.data for table in tables)
+    assert padded["log_constant"] == pytest.approx(plain["log_constant"])
+    assert padded["sd_guess"] == pytest.approx(plain["sd_guess"], rel=0.3)
+
+
 def test_the_most_specific_prior_wins():
     priors = {
         "coefficient": bs.Normal(0, sd=1),

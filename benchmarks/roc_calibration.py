@@ -1,6 +1,6 @@
 """Simulation-based calibration of each form of BROC.
 
-python benchmarks/roc_calibration.py 200
+python benchmarks/roc_calibration.py 200 [form ...]
 """
 
 import sys
@@ -38,8 +38,8 @@ def design(n: int = 60) -> pd.DataFrame:
 
 if __name__ == "__main__":
     replications = int(sys.argv[1]) if len(sys.argv) > 1 else 200
-    for name, model in FORMS.items():
+    for name in sys.argv[2:] or FORMS:
         result = bs.calibrate(
-            model, design(), replications=replications, seed=1, workers=1, chains=1, draws=390
+            FORMS[name], design(), replications=replications, seed=1, workers=1, chains=1, draws=390
         )
         print(f"{name}: passed {result.passed}, p = {result.p_value:.3f}", flush=True)

@@ -1,12 +1,12 @@
 """The classic BROC model beside JAGS, and the cost of binary tests by the number of rows.
 
-Needs Rscript with rjags:
-
-    python benchmarks/roc_speed.py
+python benchmarks/roc_speed.py           (needs Rscript with rjags)
+python benchmarks/roc_speed.py 1000000   (each call on so many values of one marker)
 """
 
 import io
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -81,7 +81,19 @@ def binary_seconds(n: int) -> float:
     return np.median([timed(lambda seed=seed: model.fit(data, seed=seed))[1] for seed in SEEDS])
 
 
-if __name__ == "__main__":
+def each_call(n: int) -> None:
+    """Print the CPU seconds of each call on n values of a skewed marker."""
+    rng = np.random.default_rng(n)
+    case = rng.random(n) < 0.3
+    data = pd.DataFrame({"score": rng.lognormal(2 * case, 0.5), "case": case})
+    fit, spent = timed(lambda: bs.BROC("score").fit(data, seed=1, cores=1, progress=False))
+    print(f"bs.roc {timed(lambda: bs.roc(data, 'score', 'case'))[1]:.1f}\nfit {spent:.1f}")
+    for call in (fit.summary, fit.class_probabilities, fit.marginal_likelihood, fit.dic, fit.loo):
+        print(f"{call.__name__} {timed(call)[1]:.1f}", flush=True)
+
+
+def beside_jags() -> None:
+    """Print the cost of binary tests, and the classic model's rate beside JAGS's."""
     for n in (100, 1_000_000):
         print(f"Three tests, {n:,} rows: {binary_seconds(n):.2f} CPU seconds", flush=True)
     for n in (500, 5000):
@@ -89,3 +101,10 @@ if __name__ == "__main__":
         print(
             f"n = {n}: {ours:.0f} ESS/s, JAGS {theirs:.1f}, ratio {ours / theirs:.0f}", flush=True
         )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        each_call(int(sys.argv[1]))
+    else:
+        beside_jags()

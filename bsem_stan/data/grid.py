@@ -145,7 +145,9 @@ class Grid:
             used = used[: max(len(used) - layout.footer, 0)]
         if not len(used):
             raise DataError("It has no rows of data.")
-        return cls(list(kept.values()), [columns[j].take(used) for j in kept], rows[used], marks)
+        gaps = used[-1] >= len(used)  # without any, a slice saves copying every cell
+        cells = [columns[j].take(used) if gaps else columns[j][: len(used)] for j in kept]
+        return cls(list(kept.values()), cells, rows[used], marks)
 
 
 def _above_notes(used: Array, filled: Array, columns: Sequence[Any], rows: Array) -> Array:

@@ -26,6 +26,13 @@ level: 2
   fb ~ w1 + w2
 """
 
+CALIBRATED = {  # the largest cluster; whether there are gaps and an item of the cluster; settings
+    "complete": (8, False, {}),
+    "missing": (8, True, {}),
+    "groups": (8, True, {"group": "sector", "group_equal": ["loadings"]}),
+    "within-lkj": (120, False, {"residual_covariances": {"within": bs.LKJ(10)}}),
+}
+
 PLAIN = """
 data {
   int N, J;
@@ -97,17 +104,17 @@ def report_calibration(
 
 
 def calibration(replications: int = 200, *names: str) -> None:
-    """Calibrate on 25 unequal clusters: complete, and with gaps and an item of the cluster."""
-    rng = np.random.default_rng(0)
-    school = np.repeat(range(25), rng.integers(1, 9, 25))
-    design = pd.DataFrame({"school": school, "x": rng.normal(2, 1, len(school))})
+    """Calibrate each of CALIBRATED on 25 clusters of unequal size, with a covariate."""
     priors = {"loading": bs.Normal(1, sd=0.3), "regression": bs.Normal(0, sd=0.5)}
     priors |= dict.fromkeys(["residual_sd", "factor_sd"], bs.Gamma(8, 10))
     syntax = "level: 1\nf =~ y1 + y2 + y3\nf ~ x\nlevel: 2\nf =~ y1 + y2 + y3"
-    for name in names or ("complete", "missing"):
-        model = bs.SEM(syntax + " + z" * (name == "missing"), cluster="school", priors=priors)
-        data = model.scaffold(design, rng)
-        if name == "missing":
+    for name in names or CALIBRATED:
+        (largest, gaps, options), rng = CALIBRATED[name], np.random.default_rng(0)
+        school = np.repeat(range(25), rng.integers(1, largest + 1, 25))
+        design = pd.DataFrame({"school": school, "x": rng.normal(2, 1, len(school))})
+        model = bs.SEM(syntax + " + z" * gaps, cluster="school", priors=priors, **options)
+        data = model.scaffold(design.assign(sector=school % 2), rng)
+        if gaps:
             data[["y1", "y2"]] = data[["y1", "y2"]].mask(rng.random((len(data), 2)) < 0.15)
             data["z"] = data["z"].mask(school < 3)
         report_calibration(name, model, data, replications, draws=390)

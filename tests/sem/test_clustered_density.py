@@ -12,6 +12,7 @@ from support import assert_engines_agree, assert_readable
 
 import bsem_stan as bs
 from bsem_stan.inference.draws import Draws
+from bsem_stan.sem.parameter_block import ParameterBlock
 from bsem_stan.stan.density import Density, variables
 
 FACTOR = "f =~ y1 + y2 + y3"
@@ -135,6 +136,42 @@ def test_the_program_has_each_clusters_normal_density(name, missing):
 @given(st.integers(0, 999), st.sampled_from([0, 0.02, 0.3]), st.integers(3, 6))
 def test_any_sizes_and_gaps_give_that_density(seed, missing, largest):
     assert_densities_agree(MODELS["groups"], pupils(seed, missing, 70, largest))
+
+
+def density_of_free(problem, program, point):
+    """Return the free parameters at a point, and the program's log density over them."""
+    density, steps = Density(program), 1e-5 * np.eye(len(point))
+    free, above, below = (
+        problem.writer.free_values(density.outputs(point + shift))
+        for shift in (0 * steps[:1], steps, -steps)
+    )
+    return free[0], density.gradient(point)[0] - np.linalg.slogdet((above - below) / 2e-5)[1]
+
+
+@pytest.mark.parametrize(
+    "priors",
+    [
+        bs.LKJ(4),
+        bs.InverseWishart(15),
+        {"within": bs.InverseWishart(15), "between": bs.LKJ(2)},
+        {"within": bs.LKJ(4), "between": bs.InverseWishart(15)},
+    ],
+)
+def test_sampling_the_within_covariance_leaves_the_density_as_it_is(priors):
+    syntax = "level: 1\nf =~ y1 + y2 + y3 + y4\nf ~ x\nlevel: 2\nf =~ y1 + y2 + y3 + y4"
+    data = pupils(missing=0.02, clusters=100, largest=20)
+    problem = bs.SEM(syntax, cluster="school", residual_covariances=priors).bind(data)
+    program = problem.program
+    assert "L_whitened" in program.code
+    assert_readable(program.code)
+    point = Density(program).point(program.inits[0])
+    point += 0.02 * np.random.default_rng(0).normal(size=len(point))
+    free, found = density_of_free(problem, program, point)
+    plain = ParameterBlock(problem.coordinates, problem.wishart_scales)
+    point = Density(program.plain).point(plain.start(problem.coordinates.stan_values(free)))
+    same, expected = density_of_free(problem, program.plain, point)
+    np.testing.assert_allclose(same, free, atol=1e-6)
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_complete_data_need_only_statistics_by_cluster_size():

@@ -26,14 +26,18 @@ class TwoLevelProblem(NormalProblem):
     sample: TwoLevelSample
 
     @cached_property
+    def writer(self) -> TwoLevelWriter:
+        """What writes the program, and reads its draws."""
+        return TwoLevelWriter(self, self._shift_intercepts(self.start[None], to_means=True)[0])
+
+    @cached_property
     def program(self) -> Program:
-        start = self._shift_intercepts(self.start[None], to_means=True)[0]
-        return TwoLevelWriter(self, start).program()
+        return self.writer.program()
 
     def named_draws(
         self, stan: Mapping[str, Array], rng: np.random.Generator
     ) -> tuple[Array, Mapping[str, Array]]:
-        free = self._shift_intercepts(self.coordinates.free_values(stan), to_means=False)
+        free = self._shift_intercepts(self.writer.free_values(stan), to_means=False)
         return row_values(self.table, free, self.sample.covariate_moments), {}
 
     def implied(self, draws: Draws) -> list[tuple[Implied, Implied]]:

@@ -17,9 +17,12 @@ import numpy as np
 from bsem_stan._types import Array
 from bsem_stan.sem.clustered.missing import missing_data
 from bsem_stan.sem.clustered.statistics import Clusters
+from bsem_stan.sem.coordinates import Coordinates
 from bsem_stan.sem.gaps import Blocks, block_data
 from bsem_stan.sem.likelihood import LOG_2PI
 from bsem_stan.sem.parameter_block import ParameterBlock
+from bsem_stan.sem.patterns import Patterns
+from bsem_stan.sem.ridges import Total
 from bsem_stan.sem.structure import Structure
 from bsem_stan.stan.program import Program, render
 
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from bsem_stan.sem.clustered.problem import TwoLevelProblem
 
 _COSTLY_CELLS = 4000  # in the precision matrices of all kinds
+_WITHIN = {f"residual_{name}": f"residual_{name}_w" for name in ("eta", "df", "scale_root")}
 
 
 class Kinds(NamedTuple):
@@ -71,11 +75,37 @@ class TwoLevelWriter:
 
     def program(self) -> Program:
         """Return the program, which holds its plain form too."""
-        return replace(self._program(self.problem.errors), plain=self._program(None))
+        return replace(self._program(self.problem.errors, self.total), plain=self._program())
 
-    def _program(self, errors: Array | None) -> Program:
+    def free_values(self, stan: Mapping[str, Array]) -> Array:
+        """Return the sampled free parameters, by draw, from either form's variables."""
+        if "L_whitened" in stan and self.total is not None:
+            return self.total.free_values(stan)
+        return self.problem.coordinates.free_values(stan)
+
+    @cached_property
+    def total(self) -> Total | None:
+        """The coordinates for many cases whose residual covariances are all free."""
+        problem, (y_centre, y_unit, *x_scale) = self.problem, self._scales[0]
+        mean, covariance = problem.sample.rough_moments(0, 1)
+        cases = [
+            Patterns.of_moments(
+                mean, covariance * data.n, data.n - data.n_clusters, self.sizes["C_w"]
+            ).rescaled(y_centre, y_unit, *x_scale)
+            for data in self.groups
+        ]
+        found = Total.if_useful(
+            problem.layouts[0], problem.coordinates, cases, problem.wishart_scales
+        )
+        block = found.coordinates.without if found else None
+        return found if block and block.variances[0].level == 1 else None
+
+    def _program(self, errors: Array | None = None, total: Total | None = None) -> Program:
         problem = self.problem
-        block = ParameterBlock(problem.coordinates, problem.wishart_scales, errors, problem.faint)
+        coordinates = total.coordinates if total else problem.coordinates
+        block = ParameterBlock(
+            coordinates, self._wishart_scales(coordinates), errors, problem.faint
+        )
         within, between = (Structure(at, block, centred=problem.centred) for at in problem.layouts)
         code = render(
             "sem/twolevel.stan.j2",
@@ -85,13 +115,33 @@ class TwoLevelWriter:
             sizes=self.sizes,
             incomplete=self.incomplete,
             blocks=self._blocks,
+            total=total,
         )
         data = self._data | block.data() | self._by_group(within.data() | between.data())
-        start = block.start(problem.coordinates.stan_values(self.start))
+        values = coordinates.stan_values(self.start)
+        if total:
+            # The between level may have constants of the same names.
+            data |= {_WITHIN.get(key, key): value for key, value in total.data().items()}
+            values = total.start(values, self.start)
+        start = block.start(values)
         costly = self._lengths["N_kinds"] * len(self.order) ** 2 >= _COSTLY_CELLS
         return Program(
             code=code, data=data, inits=(start,), costly=costly, walled=block.constrained
         )
+
+    def _wishart_scales(self, coordinates: Coordinates) -> dict[str, Array]:
+        """Return the scale matrices of the blocks that `coordinates` keep."""
+        plain, scales = self.problem.coordinates.matrices, self.problem.wishart_scales
+        of_block = {
+            block.variances[0].name: scale
+            for each in plain
+            for block, scale in zip(each.blocks, scales.get(each.name, ()), strict=False)
+        }
+        return {
+            each.name: np.array([of_block[block.variances[0].name] for block in each.blocks])
+            for each in coordinates.matrices
+            if each.wishart
+        }
 
     def _by_group(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return {key: rows if self.sizes["G"] else rows[0] for key, rows in data.items()}

@@ -16,7 +16,6 @@ import bsem_stan as bs
 CASES = {
     "nested": (None, "y ~ x + (1 | room) + (x | school)", "gaussian"),
     "crossed": (None, "y ~ x + (1 | rater) + (1 | item)", "gaussian"),
-    "logistic": (None, "passed ~ x + (1 | room)", "bernoulli"),
     "Chem97": ("mlmRev::Chem97", "score ~ gcsecnt + gender + (1 | school) + (1 | lea)", "gaussian"),
     "InstEval": ("lme4::InstEval", "y ~ service + (1 | s) + (1 | d) + (1 | dept)", "gaussian"),
     "VerbAgg": ("lme4::VerbAgg", "r2 ~ Anger + btype + situ + (1 | id) + (1 | item)", "bernoulli"),
@@ -33,7 +32,7 @@ def simulated(formula: str, rows: int = 100_000) -> pd.DataFrame:
     for name in (name for name in table if f"| {name}" in formula):
         intercepts, slopes = rng.normal(0, [[0.8], [0.3]], (2, 10_000))[:, table[name]]
         eta += intercepts + (f"x | {name}" in formula) * slopes * x
-    return table.assign(x=x, y=rng.normal(eta), passed=1 * (rng.logistic(eta) > 0))
+    return table.assign(x=x, y=rng.normal(eta))
 
 
 def measure(name: str) -> None:

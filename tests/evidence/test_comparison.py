@@ -194,8 +194,8 @@ def test_averaged_predictions_lie_between_the_models(batches):
     assert (found["sd"] > batch["sd"]).all()
     sigma = mixture.apply(lambda fit: {"sigma": fit.draws["sigma"]})
     pd.testing.assert_frame_equal(sigma, mixture.parameters().loc[["sigma"], sigma.columns])
-    grand = [data["Yield"].mean() for data in mixture.simulate(200)]
-    assert abs(np.mean(grand) - 1527.5) < 3.5 * np.std(grand) / math.sqrt(200)
+    grand = [data["Yield"].mean() for data in mixture.simulate(1000)]
+    assert abs(np.mean(grand) - 1527.5) < 3.5 * np.std(grand) / math.sqrt(1000)
 
 
 @given(st.integers(0, 1000), st.integers(2, 6))

@@ -121,6 +121,18 @@ def test_the_shear_changes_coordinates_and_nothing_else(name, bfi):
     assert np.isfinite(sheared.log_density(points)).all()
 
 
+def test_tuning_is_not_misled_by_data_simulated_from_seed_zero():
+    rng = np.random.default_rng(0)
+    factors = rng.multivariate_normal(np.zeros(3), 0.3 + 0.7 * np.eye(3), 500)
+    y = np.digitize(np.repeat(factors, 8, axis=1) + rng.normal(size=(500, 24)), [-1, 0, 1])
+    names = np.char.add("y", np.arange(24).astype(str))
+    syntax = ";".join(f"f{k} =~ {'+'.join(own)}" for k, own in enumerate(names.reshape(3, 8)))
+    problem = bs.CFA(syntax, ordered=True).bind(pd.DataFrame(y, columns=names))
+    density = Density(problem.program)
+    start = draws_at(problem, density, density.point(problem.program.inits[0])[None])
+    assert all(0.4 < start[f"f{k} ~~ f{k}"][0] < 2 for k in range(3))
+
+
 def test_repeated_cases_are_worked_out_once_with_the_same_result(bfi):
     problem = bs.CFA(N, ordered=True, **EQUAL).bind(pd.concat([bfi, bfi[::-2]], ignore_index=True))
     draw = Draws(

@@ -114,7 +114,9 @@ def _approximate(whole: Density, batches: Array) -> tuple[Mode, Array, Array]:
     """Return the parameters' normal approximation, and the latent values' means and SDs."""
     size = whole.size - len(batches)
     point, mean = np.split(starting_points(whole)[0], [size])
-    spread, noise = np.ones(len(mean)), np.random.default_rng(0).standard_normal(len(mean))
+    # Simulated data may come from a small seed, and the noise must not repeat their factors.
+    noise = np.random.default_rng([*b"latent values"]).standard_normal(len(mean))
+    spread = np.ones(len(mean))
     for round_ in range(1, _ROUNDS + 1):
         for batch in np.tile(np.unique(batches), _SWEEPS):
             # A Newton step, with the curvature between one SD below and one above.

@@ -12,8 +12,8 @@ from bsem_stan.evidence.pareto import smoothed_tail, tail_length
 from bsem_stan.evidence.result import Checked
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
 from bsem_stan.inference.problem import Problem
+from bsem_stan.inference.threads import one_blas_thread
 
 _BLOCK = 1_000_000  # log-likelihoods in memory at a time
 _MOST_CELLS = 200_000_000  # beyond this many, draws are thinned, though never under 1,000

@@ -13,8 +13,8 @@ from bsem_stan.errors import ModelError, listed, suggestion
 from bsem_stan.evidence.bayes_factors import BayesFactor, refusals, require_comparable
 from bsem_stan.evidence.ratio import variance_of_mean
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
 from bsem_stan.inference.plan import Settings
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan.density import maximise
 from bsem_stan.stan.engines import Embedded
 

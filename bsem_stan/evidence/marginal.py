@@ -20,8 +20,8 @@ from bsem_stan.evidence.path import path_sampling
 from bsem_stan.evidence.posterior import Posterior
 from bsem_stan.evidence.result import Evidence
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
 from bsem_stan.inference.plan import Settings
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan.program import Program
 
 # Each method's options, with their ranges.

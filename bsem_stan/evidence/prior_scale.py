@@ -11,7 +11,7 @@ import pandas as pd
 from bsem_stan.errors import ModelError, listed, suggestion
 from bsem_stan.evidence.bayes_factors import bayes_factor
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.priors import Prior
 from bsem_stan.stan.engines import Embedded
 

@@ -2,24 +2,25 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pandas as pd
-from threadpoolctl import ThreadpoolController
 
 from bsem_stan._version import __version__
-from bsem_stan.errors import ConvergenceWarning, ModelError
+from bsem_stan.errors import ConvergenceWarning
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.export import write_folder
 from bsem_stan.inference.fit import Fit
+from bsem_stan.inference.frozen import frozen_priors
 from bsem_stan.inference.plan import Sampler, Settings
 from bsem_stan.inference.problem import Problem
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.priors import Prior
 from bsem_stan.stan import engines
 from bsem_stan.stan.density import Density, variables
@@ -27,56 +28,6 @@ from bsem_stan.stan.program import comment
 from bsem_stan.stan.progress import wanted
 
 FitT = TypeVar("FitT", bound=Fit[Any])
-Value = TypeVar("Value")
-
-
-class FrozenMap(Mapping[str, Value]):
-    """A mapping that cannot change, so that the model that holds it cannot."""
-
-    def __init__(self, items: Mapping[str, Value]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, key: str) -> Value:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._items.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._items)
-
-
-def frozen_priors(argument: str, priors: object) -> FrozenMap[Prior]:
-    """Return a checked copy of an argument that maps names to priors."""
-    priors = {} if priors is None else priors
-    if not isinstance(priors, Mapping):
-        raise ModelError(f"{argument}= must be a dict of names and priors, not {priors!r}.")
-    for key, prior in priors.items():
-        if not isinstance(key, str) or not isinstance(prior, Prior):
-            raise ModelError(
-                f"{argument}= needs a name and a prior such as bs.Normal(0, sd=1), "
-                f"but has {key!r}: {prior!r}."
-            )
-    return FrozenMap(priors)
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def one_blas_thread() -> Any:
-    """Return a context in which NumPy's linear algebra uses one thread.
-
-    On small matrices more threads only burn time, and their number changes the rounding.
-    """
-    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def name_draws(problem: Problem, chains: engines.Chains, rng: np.random.Generator) -> Draws:

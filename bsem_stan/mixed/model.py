@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bsem_stan.errors import ModelError
-from bsem_stan.inference.model import Model, one_blas_thread
+from bsem_stan.inference.model import Model
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.mixed.families import find_family
 from bsem_stan.mixed.fit import MixedFit
 from bsem_stan.mixed.formula import MixedFormula

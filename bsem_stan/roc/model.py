@@ -12,7 +12,8 @@ import pandas as pd
 from bsem_stan._types import Array
 from bsem_stan.data.design import INTERCEPT, Predictors
 from bsem_stan.errors import ModelError, listed, suggestion
-from bsem_stan.inference.model import FrozenMap, Model
+from bsem_stan.inference.frozen import FrozenMap
+from bsem_stan.inference.model import Model
 from bsem_stan.roc.columns import as_names, require_among
 from bsem_stan.roc.fit import BROCFit
 from bsem_stan.roc.problem import BROCProblem

@@ -62,7 +62,7 @@ class ContinuousProblem(NormalProblem):
             [group.rescaled(*rescaling) for group in self.sample.groups],
             start=self._shift_intercepts(self.start[None], to_means=True)[0],
             errors=self.errors,
-            faint=self.faint,
+            unscaled=self.unscaled,
             wishart_scales=self.wishart_scales,
             centred=self.centred,
         )

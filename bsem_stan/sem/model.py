@@ -9,7 +9,8 @@ import pandas as pd
 
 from bsem_stan.data.tables import as_table, numeric, select
 from bsem_stan.errors import DataError, ModelError, listed
-from bsem_stan.inference.model import FrozenMap, Model, frozen_priors
+from bsem_stan.inference.frozen import FrozenMap, frozen_priors
+from bsem_stan.inference.model import Model
 from bsem_stan.priors import LKJ, InverseWishart, Normal, Prior, ScalarPrior
 from bsem_stan.sem.assignment import minor_key
 from bsem_stan.sem.continuous import ContinuousProblem

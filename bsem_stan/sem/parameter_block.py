@@ -19,8 +19,7 @@ class ParameterBlock:
         wishart_scales: The standardised scale matrices of each inverse-Wishart array.
         errors: The free parameters' standard errors, to which the coordinates are tuned.
             Without them the coordinates suit the prior too.
-        faint: Free variances that the data cannot tell from 0. No path is sampled in such
-            an SD, since that would make a funnel.
+        unscaled: The free variances in whose SD no path is sampled.
 
     Attributes:
         divisors: For each vector that is sampled in factor SDs, each element's SD.
@@ -31,7 +30,7 @@ class ParameterBlock:
         coordinates: Coordinates,
         wishart_scales: Mapping[str, Array],
         errors: Array | None = None,
-        faint: Collection[int] = (),
+        unscaled: Collection[int] = (),
     ) -> None:
         self.coordinates, self.wishart_scales = coordinates, wishart_scales
         self.vectors = coordinates.vectors
@@ -48,9 +47,9 @@ class ParameterBlock:
             self.softness = np.clip(
                 0.6 * errors[sds] / coordinates.unit[sds], 1e-3, _PLAIN_SOFTNESS
             )
-            self._divide_by_factor_sds(faint)
+            self._divide_by_factor_sds(unscaled)
 
-    def _divide_by_factor_sds(self, faint: Collection[int]) -> None:
+    def _divide_by_factor_sds(self, unscaled: Collection[int]) -> None:
         """Sample the paths from a factor with a marker as if its variance were 1.
 
         The data fix a loading times its factor's SD, which makes a curved ridge of the two.
@@ -64,7 +63,7 @@ class ParameterBlock:
             r.lhs for r in loadings if r.value is None
         }
         variances = [row for row in rows if row.is_variance and row.lhs in factors - outcomes]
-        variances = [row for row in variances if row.free not in faint]
+        variances = [row for row in variances if row.free not in unscaled]
         keys = [(row.group, row.level, row.lhs) for row in variances]
         source = dict(zip(keys, coordinates.sd_source(variances), strict=True))
         fixed = len(self.softness)

@@ -80,7 +80,7 @@ class StructuralProblem(Problem):
         return self._estimate[1]
 
     @property
-    def faint(self) -> list[int]:
+    def unscaled(self) -> list[int]:
         """The free variances in whose SD no path should be sampled.
 
         One that the data do not show to be positive would make a funnel. That of a factor whose

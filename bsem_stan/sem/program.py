@@ -27,7 +27,7 @@ class ProgramWriter:
         groups: Each group's standardised data.
         start: Starting values of the free parameters.
         errors: Their rough standard errors.
-        faint: Those that the data do not show to be positive.
+        unscaled: The free variances in whose SD no path is sampled.
         centred: Whether the program samples the items' means rather than their intercepts.
     """
 
@@ -39,12 +39,12 @@ class ProgramWriter:
         *,
         start: Array,
         errors: Array,
-        faint: list[int],
+        unscaled: list[int],
         wishart_scales: Mapping[str, Array],
         centred: bool,
     ) -> None:
         self.layout, self.coordinates, self.groups = layout, coordinates, groups
-        self.start, self.errors, self.faint = start, errors, faint
+        self.start, self.errors, self.unscaled = start, errors, unscaled
         self.wishart_scales, self.centred = wishart_scales, centred
         self.total = Total.if_useful(layout, coordinates, groups, wishart_scales)
         self.gaps = {} if all(group.complete for group in groups) else gap_data(groups)
@@ -76,7 +76,7 @@ class ProgramWriter:
         total = self.total if tuned else None
         coordinates = total.coordinates if total else self.coordinates
         block = ParameterBlock(
-            coordinates, self.wishart_scales, self.errors if tuned else None, self.faint
+            coordinates, self.wishart_scales, self.errors if tuned else None, self.unscaled
         )
         structure = Structure(self.layout, block, centred=self.centred)
         if not self.layout.phantoms:

@@ -12,7 +12,7 @@ from bsem_stan.errors import ModelError
 from bsem_stan.evidence.integrated import IntegratedDensity, prior_density
 from bsem_stan.inference.convergence import effective_size
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan.density import Density
 
 SENSITIVE = 0.05

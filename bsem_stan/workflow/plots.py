@@ -16,7 +16,7 @@ from bsem_stan._types import Array
 from bsem_stan.errors import ModelError, listed, suggestion
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit, Names
-from bsem_stan.inference.model import one_blas_thread
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.workflow import checks
 from bsem_stan.workflow.canvas import axes, panels
 from bsem_stan.workflow.replicates import Outcomes, replicated

@@ -15,8 +15,9 @@ from bsem_stan.errors import DataError, EngineError, ModelError, listed
 from bsem_stan.inference.convergence import convergence
 from bsem_stan.inference.draws import describe
 from bsem_stan.inference.fit import Fit, Names
-from bsem_stan.inference.model import Model, one_blas_thread
+from bsem_stan.inference.model import Model
 from bsem_stan.inference.summary import Section, Summary
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.priors import Prior, ScalarPrior
 from bsem_stan.workflow.ladders import rescaled
 from bsem_stan.workflow.runner import Sampling, Shelf, run_all

@@ -11,7 +11,7 @@ from bsem_stan._types import Array
 from bsem_stan.errors import DataError, ModelError
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
+from bsem_stan.inference.threads import one_blas_thread
 
 _REPLICATES = 40
 _MOST_CELLS = 20_000_000  # in all replicates together, though there are never fewer than five

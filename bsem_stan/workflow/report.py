@@ -19,8 +19,8 @@ from bsem_stan._version import __version__
 from bsem_stan.data.writing import replacing
 from bsem_stan.errors import DataError, EngineError, ModelError
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import one_blas_thread
 from bsem_stan.inference.summary import Section
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan import engines, toolchain
 from bsem_stan.stan.program import render
 from bsem_stan.workflow import canvas, checks, plots, prose, wambs

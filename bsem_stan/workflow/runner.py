@@ -20,9 +20,10 @@ from bsem_stan.data.writing import replacing
 from bsem_stan.errors import DataError, EngineError, ModelError, listed
 from bsem_stan.inference.codec import encode
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import Model, one_blas_thread
+from bsem_stan.inference.model import Model
 from bsem_stan.inference.plan import Settings
 from bsem_stan.inference.problem import Problem
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan import engines, progress
 from bsem_stan.workflow.simulation import require_count
 

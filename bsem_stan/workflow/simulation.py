@@ -17,9 +17,10 @@ from bsem_stan.inference.convergence import convergence
 from bsem_stan.inference.diagnostics import diagnose
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import Model, name_draws, one_blas_thread
+from bsem_stan.inference.model import Model, name_draws
 from bsem_stan.inference.plan import Run, Sampler, Settings
 from bsem_stan.inference.problem import Problem
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan.density import Density
 from bsem_stan.stan.engines import Embedded
 from bsem_stan.stan.program import Program

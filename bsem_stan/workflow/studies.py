@@ -16,8 +16,9 @@ from bsem_stan.errors import DataError, EngineError, ModelError
 from bsem_stan.inference.convergence import convergence
 from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.fit import Fit
-from bsem_stan.inference.model import Model, one_blas_thread
+from bsem_stan.inference.model import Model
 from bsem_stan.inference.summary import Section, Summary
+from bsem_stan.inference.threads import one_blas_thread
 from bsem_stan.stan.toolchain import home
 from bsem_stan.workflow import simulation
 from bsem_stan.workflow.runner import Sampling, Shelf, run_all

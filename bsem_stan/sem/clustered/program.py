@@ -104,7 +104,7 @@ class TwoLevelWriter:
         problem = self.problem
         coordinates = total.coordinates if total else problem.coordinates
         block = ParameterBlock(
-            coordinates, self._wishart_scales(coordinates), errors, problem.faint
+            coordinates, self._wishart_scales(coordinates), errors, problem.unscaled
         )
         within, between = (Structure(at, block, centred=problem.centred) for at in problem.layouts)
         code = render(

@@ -142,6 +142,7 @@ class Model(ABC, Generic[FitT]):
         progress: bool = False,
     ) -> FitT:
         """Return the fit of a bound model, without a warning. `fit` is the usual way in."""
+        problem.check()
         unidentified = problem.unidentified()
         density = Density(problem.program)
         name = partial(name_draws, problem)

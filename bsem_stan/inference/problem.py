@@ -128,6 +128,12 @@ class Problem(ABC):
         """Return the priors of locations, then of spreads, by keys that `with_prior` takes."""
         return {}, {}
 
+    def check(self) -> None:  # noqa: B027
+        """Refuse data that should not be sampled from, though results can be given for them.
+
+        `Model.bind` also opens saved fits, so it must never come to refuse more than it did.
+        """
+
     def unidentified(self) -> str | None:
         """Return, if it is known beforehand, why the priors leave the model unidentified."""
         return None

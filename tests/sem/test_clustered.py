@@ -246,7 +246,9 @@ def test_too_many_clusters_with_gaps_are_refused():
     data["school"] = np.arange(4500) // 3
     with pytest.raises(bs.DataError, match=r"1,500 clusters.*limit is 3,000,000.*listwise"):
         model.fit(data)
-    assert replace(model, missing="listwise").bind(data).n == 3000
+    listwise = replace(model, missing="listwise").bind(data)
+    listwise.check()
+    assert listwise.n == 3000
 
 
 def test_moments_are_refused():

@@ -55,6 +55,7 @@ def test_codes_labels_and_spss_files_give_one_program(data, tmp_path):
         (lambda a: a.map(dict(enumerate(WORDS, 1))), "labels with no order"),
         (lambda a: a.mask(a.index == 3, 2.4), "2.4, which is not a whole number"),
         (lambda a: a.mask(a.index == 3, 99), "missing value"),
+        (lambda a: a.mask(a.index == 3, 9), "missing value"),
         (lambda a: a * 0 + 1, "'a' is constant"),
         (lambda a: a * np.nan, "'a' has no values"),
         (lambda a: a.index % 50, "50 categories"),

@@ -18,13 +18,10 @@ from bsem_stan.sem.syntax import parse
 if TYPE_CHECKING:
     from bsem_stan.sem.model import SEM
 
-MOST_CELLS = 3_000_000  # the program then takes about 4 GB
-
 
 def bind(model: "SEM", data: Any, like: Any = None) -> TwoLevelProblem:
     """Return the model bound to `data`; default priors follow `like` if it is given."""
     frame, table, sample = prepare(model, data)
-    _check_size(sample)
     scales = replace(_level_scales(sample, 1), between=_level_scales(sample, 2))
     return TwoLevelProblem(model, frame, table, sample, scales, like)
 
@@ -59,19 +56,6 @@ def scaffold(model: "SEM", design: pd.DataFrame, rng: np.random.Generator) -> pd
         if item not in design
     }
     return design.assign(**placeholders)
-
-
-def _check_size(sample: TwoLevelSample) -> None:
-    """Refuse data whose statistics, padded to the largest group's, are too many to sample from."""
-    items = len(sample.table.items)
-    each = (items * (items * len(data.counts) + len(data.cell_unit)) for data in sample.groups)
-    if (cells := len(sample.groups) * max(each)) > MOST_CELLS:
-        remedy = "" if sample.complete else ", use missing='listwise'"
-        raise DataError(
-            f"These {sample.n_clusters:,} clusters need {cells:,} statistics for {items} items, "
-            f"and the limit is {MOST_CELLS:,}. Fit a random sample of the clusters or fewer "
-            f"items{remedy}, or use fit_ml."
-        )
 
 
 def _checked_cluster(model: "SEM") -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bsem_stan._types import Array
-from bsem_stan.errors import ModelError
+from bsem_stan.errors import DataError, ModelError
 from bsem_stan.inference.draws import Draws
 from bsem_stan.sem.centring import NormalProblem
 from bsem_stan.sem.clustered import indices, scores
@@ -18,6 +18,8 @@ from bsem_stan.sem.clustered.statistics import Clusters, normal_rows
 from bsem_stan.sem.matrices import Implied, correlation, row_values
 from bsem_stan.sem.rows import LEVELS, block_suffix
 from bsem_stan.stan.program import Program
+
+MOST_CELLS = 3_000_000  # the program then takes about 4 GB
 
 
 class TwoLevelProblem(NormalProblem):
@@ -33,6 +35,19 @@ class TwoLevelProblem(NormalProblem):
     @cached_property
     def program(self) -> Program:
         return self.writer.program()
+
+    def check(self) -> None:
+        """Refuse data whose statistics, padded to the largest group's, are too many."""
+        sample = self.sample
+        items = len(sample.table.items)
+        each = (items * (items * len(data.counts) + len(data.cell_unit)) for data in sample.groups)
+        if (cells := len(sample.groups) * max(each)) > MOST_CELLS:
+            remedy = "" if sample.complete else ", use missing='listwise'"
+            raise DataError(
+                f"These {sample.n_clusters:,} clusters need {cells:,} statistics for {items} "
+                f"items, and the limit is {MOST_CELLS:,}. Fit a random sample of the clusters or "
+                f"fewer items{remedy}, or use fit_ml."
+            )
 
     def named_draws(
         self, stan: Mapping[str, Array], rng: np.random.Generator

@@ -19,6 +19,7 @@ Levels: TypeAlias = Mapping[str, pd.Index]
 
 MOST_CATEGORIES = 30
 _STRAY = 6  # a code this many usual steps from its neighbour is hardly on the same scale
+_STRAY_NINE = 3  # less is enough for a 9, the usual code for no answer
 _AS_CATEGORICAL = "pd.Categorical(column, categories=[lowest, ..., highest], ordered=True)"
 
 
@@ -56,7 +57,7 @@ def find_levels(column: pd.Series) -> pd.Index:
         levels = column.cat.remove_unused_categories().cat.categories
     else:
         levels = pd.Index(np.unique(column.dropna()))
-        _check_codes(str(column.name), levels.to_numpy())
+        _check_whole(str(column.name), levels.to_numpy())
     if len(levels) < 2:
         problem = "is constant" if len(levels) else "has no values"
         raise DataError(
@@ -70,18 +71,26 @@ def find_levels(column: pd.Series) -> pd.Index:
     return levels
 
 
-def _check_codes(name: str, codes: np.ndarray) -> None:
+def _check_whole(name: str, codes: np.ndarray) -> None:
     for code in codes[codes != np.round(codes)]:
         raise DataError(
             f"The ordered item {name!r} holds {code:g}, which is not a whole number. Leave it out "
             f"of ordered= if it is continuous; if these are its categories, use {_AS_CATEGORICAL}."
         )
-    steps = np.diff(codes)
-    if len(steps) > 1 and steps.max() >= _STRAY * steps.min() and len(codes) <= MOST_CATEGORIES:
+
+
+def refuse_missing_codes(column: pd.Series, levels: pd.Index) -> None:
+    """Refuse a number that lies apart from an item's others, as a code for missing does."""
+    if isinstance(column.dtype, pd.CategoricalDtype) or len(levels) < 3:
+        return
+    codes = levels.to_numpy()
+    gaps = np.diff(codes) / np.diff(codes).min()
+    if gaps.max() >= _STRAY or (codes[-1] == 9 and gaps[-1] >= _STRAY_NINE):
+        shown = ", ".join(f"{code:g}" for code in codes)
         raise DataError(
-            f"The ordered item {name!r} has the codes {', '.join(f'{c:g}' for c in codes)}, and "
-            "one that lies so far off usually stands for a missing value. Set it to NaN; if it "
-            f"is a category, use {_AS_CATEGORICAL}."
+            f"The ordered item {column.name!r} has the codes {shown}, and one that lies so far off "
+            "usually stands for a missing value. Set it to NaN; if it is a category, use "
+            f"{_AS_CATEGORICAL}."
         )
 
 

@@ -13,7 +13,7 @@ from bsem_stan.inference.draws import Draws
 from bsem_stan.inference.summary import Section
 from bsem_stan.sem.fit_indices import index_table
 from bsem_stan.sem.matrices import Layout, Matrices, row_values
-from bsem_stan.sem.ordered.categories import Levels, coded, labelled
+from bsem_stan.sem.ordered.categories import Levels, coded, labelled, refuse_missing_codes
 from bsem_stan.sem.ordered.discrepancy import discrepancies, joint_correlations
 from bsem_stan.sem.ordered.polychoric import tally
 from bsem_stan.sem.ordered.program import ProgramWriter
@@ -77,6 +77,10 @@ class OrderedProblem(StructuralProblem):
     @cached_property
     def prior_alone(self) -> Program | None:
         return self.writer.prior if self.writer.form.sampled else None
+
+    def check(self) -> None:
+        for name, levels in self.levels.items():
+            refuse_missing_codes(self.data[name], levels)
 
     def prior_values(self, stan: Mapping[str, Array]) -> list[dict[str, Any]]:
         names = self.coordinates.stan_values(self.start)

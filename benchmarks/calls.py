@@ -44,6 +44,22 @@ def gaps(model, data, share):
     return model, data.mask(RNG.random(data.shape) < share)
 
 
+def likert(items, count, rows):
+    model, data = factors(items, count, rows, ordered=True)
+    return model, data.apply(np.digitize, bins=[-1.8, -0.6, 0.6, 1.8])
+
+
+def clusters(count, size):
+    (model, within), (_, between) = factors(6, 2, count * size), factors(6, 2, count)
+    cluster = np.arange(count * size) % count
+    data = (within + 0.5 * between.to_numpy()[cluster]).assign(cluster=cluster)
+    return bs.CFA(f"level: 1\n{model.syntax}\nlevel: 2\n{model.syntax}", cluster="cluster"), data
+
+
+def marker(rows):
+    return bs.BROC("score"), {"score": RNG.lognormal(2 * (RNG.random(rows) < 0.3), 0.5)}
+
+
 def groups(count, rows):
     group, x = RNG.integers(count, size=rows), RNG.standard_normal(rows)
     effects = RNG.standard_normal((count, 2))[group]
@@ -64,10 +80,15 @@ CASES = {
     "cfa-million-rows": lambda: factors(9, 3, 10**6, cross_loadings=SMALL),
     "cfa-million-rows-missing": lambda: gaps(*factors(9, 3, 10**6, cross_loadings=SMALL), 0.05),
     "cfa-30-groups": nations,
+    "ordered": lambda: likert(10, 2, 1000),
+    "ordered-100000-rows": lambda: likert(5, 1, 10**5),
+    "two-level": lambda: clusters(200, 10),
+    "two-level-20000-clusters": lambda: clusters(20_000, 10),
     "mixed": lambda: (bs.Mixed("Reaction ~ Days + (Days | Subject)"), dataset("sleepstudy")),
     "mixed-20000-groups": lambda: groups(20_000, 200_000),
     "roc": lambda: (bs.BROC("score", prevalence="~ x", shape="normal"), dataset("broc_sim_500")),
-    "roc-million-rows": lambda: screening(10**6),
+    "roc-million-scores": lambda: marker(10**6),
+    "roc-million-tests": lambda: screening(10**6),
 }
 
 
@@ -108,15 +129,10 @@ def measure(name, engine, folder):
     print(f"| {name} |", end="")
     for label in CALLS:
         if label == "fit" and engine == "cmdstan":
-            compile_programs(model.bind(data).program)
+            engines.choose(engine).model(model.bind(data).program.code)  # compiles
         print(f" {timed(calls[label])[1]:.1f} |", end="", flush=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(f" {peak:.1f} |{'' if fits[0].converged else ' NOT CONVERGED'}")
-
-
-def compile_programs(program):
-    for each in (program, program.powered(0)):
-        engines.choose("cmdstan").model(each.code)
 
 
 def commands(engine, folder):
@@ -153,7 +169,7 @@ if __name__ == "__main__":
         print(f"| case | {' | '.join(CALLS)} | peak GB |", flush=True)
         for case in arguments.cases:
             command = [sys.executable, __file__, case, "--engine", arguments.engine]
-            subprocess.run(command, check=True)
+            subprocess.run(command)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             case = arguments.cases[0]

@@ -141,12 +141,11 @@ class StructuralProblem(Problem):
         lines = []
         for level, variables in enumerate(self.table.levels, 1):
             scales = self.scales.at(level)
-            observed = [
-                f"{name}: (value - {scales.centres[name]:.6g}) / {scales.units[name]:.6g}"
+            lines += [f"Level {level}:"] * (len(self.table.levels) > 1)
+            lines += [
+                f"{name} enters as (value - {scales.centres[name]:.6g}) / {scales.units[name]:.6g}"
                 for name in variables.items + variables.covariates
             ]
-            lines += [f"Level {level}:"] * (len(self.table.levels) > 1)
-            lines.append(f"Standardised as {'; '.join(observed)}.")
             latents = Layout(self.table, level).latents
             named = {
                 "Items": variables.items,

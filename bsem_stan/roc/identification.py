@@ -14,6 +14,7 @@ from scipy.special import expit
 
 from bsem_stan._types import Array
 from bsem_stan.errors import listed
+from bsem_stan.inference.convergence import effective_size
 from bsem_stan.roc.checks import rank_correlation
 from bsem_stan.roc.concordance import share_below
 from bsem_stan.roc.likelihood import Classes, binormal, in_blocks, log_joint, log_sum
@@ -31,6 +32,7 @@ _MARGIN_PER_PERSON = 0.003
 _SHORTFALL, _SHARE_UNEXPLAINED = 3.0, 0.05
 # Shape alone shows classes only if an AUC is surely above this; else it shows heavy tails.
 _LEAST_AUC = 0.8
+_ERRORS = 3  # Monte Carlo errors by which shape alone must clear the margin
 _FEWEST_MEMBERS = 7
 # The default prior's 95% interval for an AUC is 0.48 wide.
 _WIDEST_INTERVAL = 0.35
@@ -96,9 +98,9 @@ def identify(study: Study, parameters: Parameters, classes: Classes) -> Identifi
     aucs += list((1 + np.diff(classes.positive_rate, axis=1)[:, 0].T) / 2)  # the tests'
     intervals = np.quantile(aucs, [0.025, 0.975], axis=1).T
     study = study.thinned()
-    score, case_chance = _two_class_score(study, classes, needed)
+    score, error, case_chance = _two_class_score(study, classes, needed)
     identified, reason, gain = _against_one_class(
-        study, score, intervals[:, 0], _spread_out(study, case_chance), len(informed)
+        study, score, error, intervals[:, 0], _spread_out(study, case_chance), len(informed)
     )
     doubts = _doubts(study, intervals[: len(study.markers)], case_chance) if identified else {}
     if doubts and len(doubts) == len(study.model.markers + study.model.tests):
@@ -188,7 +190,7 @@ def _figure(gain: float) -> str:
 
 
 def _against_one_class(
-    study: Study, score: float, least_aucs: Array, graded: list[bool], informed: int
+    study: Study, score: float, error: float, least_aucs: Array, graded: list[bool], informed: int
 ) -> tuple[bool, str, float]:
     """Return the verdict, its reason, and the gain over one class with correlated results.
 
@@ -197,14 +199,16 @@ def _against_one_class(
     model, correlated = study.model, _rival_score(study)
     gain, margin = score - correlated, _margin(study)
     figure, markers = _figure(gain), len(study.markers)
-    if gain > margin and least_aucs[:markers][graded].max(initial=0) > _LEAST_AUC:
+    # A run that has missed a tail of the posterior overstates both the gain and the least AUC.
+    clear = gain > margin + _ERRORS * error
+    if clear and least_aucs[:markers][graded].max(initial=0) > _LEAST_AUC:
         return True, f"they fit better than one skewed class ({figure})", gain
 
     if len(np.unique(model.clusters)) < 2:
         reason = f"one skewed class fits about as well, or better ({figure})"
         if not any(graded):
             reason = "the only evidence is shape, and a class has too few distinct values"
-        elif gain > margin:
+        elif clear:
             reason = "they overlap too much for their shape alone to part them"
         return False, reason, gain
     agreement = correlated - _rival_score(study, independent=True)
@@ -237,8 +241,8 @@ def _against_one_class(
     return True, reason, gain
 
 
-def _two_class_score(study: Study, classes: Classes, size: int) -> tuple[float, Array]:
-    """Return the penalised log-likelihood, and each row's chance of being a case."""
+def _two_class_score(study: Study, classes: Classes, size: int) -> tuple[float, float, Array]:
+    """Return the penalised log-likelihood, its error, and each row's chance of being a case."""
     # Ties are intervals here for either shape, or a class on a floor would win by its height.
     tied = np.array([marker.tied for marker in study.markers])
     totals = np.zeros(len(classes))
@@ -251,7 +255,10 @@ def _two_class_score(study: Study, classes: Classes, size: int) -> tuple[float, 
 
     case_chance = np.concatenate([chance(part) for part in in_blocks(study.people, classes)])
     # With p parameters the draws fall p / 2 short of the maximum, and have a variance of p / 2.
-    return float(totals.mean() - min(totals.var(), size)), case_chance
+    score = totals.mean() - min(totals.var(), size)
+    terms = totals - np.square(totals - totals.mean()) * (totals.var() < size)
+    error = terms.std() / np.sqrt(effective_size(terms[None, None])[0])
+    return float(score), float(error), case_chance
 
 
 def _spread_out(study: Study, case_chance: Array) -> list[bool]:

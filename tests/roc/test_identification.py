@@ -30,6 +30,11 @@ def test_no_real_marker_gets_a_misleading_interval(name, known):
     assert not (auc["lower"] > known["ci_upper"] or auc["upper"] < known["ci_lower"])
 
 
+def test_no_short_run_identifies_a_marker_near_the_margin():
+    fits = (quick(bs.BROC("s100b"), dataset("asah"), seed) for seed in range(13, 19))
+    assert not any(fit.identification().identified for fit in fits)
+
+
 def test_an_unidentified_fit_gives_no_estimate_and_says_what_would_help():
     fit = quick(bs.BROC("glu"), dataset("pima"))
     results = (fit.auc(), fit.cutoff(), fit.curve(), fit.accuracy(), fit.class_probabilities())

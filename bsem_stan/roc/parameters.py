@@ -13,6 +13,7 @@ from scipy.special import expit, logit
 
 from bsem_stan._types import Array
 from bsem_stan.data.design import INTERCEPT, plain_name
+from bsem_stan.data.inflation import COVERED, largest_coefficients
 from bsem_stan.errors import ModelError
 from bsem_stan.inference.draws import Draws
 from bsem_stan.priors import (
@@ -38,7 +39,6 @@ _KINDS = {
     *("slope", "shift_slope", "correlation", "sensitivity", "specificity"),
     *("dependence", "covariance"),
 }
-_COVERED = 2.5  # the root of a variance inflation factor that the usual defaults allow for
 # Stan has functions named mean and sd.
 STAN_NAMES = {"mean": "mu", "sd": "sigma"}
 
@@ -63,8 +63,8 @@ class Scaling:
         varies = np.ptp(design, axis=0) > 0
         scale = np.where(varies, sd, 1)
         standard = (design - mean) / scale * varies
-        inflation = np.diag(np.linalg.pinv(standard.T * count @ standard / count.sum()))
-        widening = np.maximum(1, np.sqrt(np.abs(inflation)) / _COVERED)
+        largest = largest_coefficients(standard.T * count @ standard / count.sum())
+        widening = np.maximum(1, largest / COVERED)
         return cls(mean * varies * centered, scale, scale / widening)
 
     def apply(self, design: Array) -> Array:

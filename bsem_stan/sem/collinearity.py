@@ -9,12 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bsem_stan.data.inflation import COVERED, largest_coefficients
 from bsem_stan.sem.matrices import correlation
 from bsem_stan.sem.ml import Statistics
 from bsem_stan.sem.rows import ParameterTable, Row
 from bsem_stan.sem.scales import Scales
-
-_COVERED = 2.5  # a size, in the variables' units, that the usual defaults cover
 
 
 def widenings(table: ParameterTable, scales: Scales, sample: Statistics) -> dict[str, float]:
@@ -27,7 +26,7 @@ def widenings(table: ParameterTable, scales: Scales, sample: Statistics) -> dict
         for row in rows:
             moved = row.rhs if row.op == "=~" else row.lhs
             sizes[row.name] = factors.get(moved, 1.0) * paths.get((row.lhs, row.op, row.rhs), 1.0)
-    return {name: size / _COVERED for name, size in sizes.items() if size > _COVERED}
+    return {name: size / COVERED for name, size in sizes.items() if size > COVERED}
 
 
 def _factor_sizes(rows: list[Row], units: Mapping[str, float]) -> dict[str, float]:
@@ -70,7 +69,7 @@ def _path_sizes(
     correlations, sizes = correlation(np.mean(covariances, axis=0)), {}
     for outcome, own in equations.items():
         at = [place[name] for name in own]
-        inflation = np.diag(np.linalg.pinv(correlations[np.ix_(at, at)], hermitian=True))
-        for name, factor in zip(own, inflation, strict=True):
-            sizes[outcome, "~", name] = float(abs(factor) ** 0.5)
+        largest = largest_coefficients(correlations[np.ix_(at, at)])
+        for name, size in zip(own, largest.tolist(), strict=True):
+            sizes[outcome, "~", name] = size
     return sizes
